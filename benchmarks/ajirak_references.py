@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.datasets import ajirak
-from jaxhmm.particle import streams
-from jaxhmm.particle.channels import Channels
-from jaxhmm.particle.classes import ClassProcess
-from jaxhmm.particle.features import make_basis
-from jaxhmm.particle.filtering import ParticleFilter
-from jaxhmm.particle.maps import Map
-from jaxhmm.particle.online import OnlineFilter
-from jaxhmm.particle.proposal import Line
-from jaxhmm.particle.regression import Student, Weights
-from jaxhmm.particle.system import GAUSSIAN_DOF, System
-from jaxhmm.series import Rows
+from jaxhmm.inference.particle import streams
+from jaxhmm.inference.particle.channels import Channels
+from jaxhmm.inference.particle.classes import ClassProcess
+from jaxhmm.inference.particle.features import make_basis
+from jaxhmm.inference.particle.filtering import ParticleFilter
+from jaxhmm.inference.particle.maps import Map
+from jaxhmm.inference.particle.online import OnlineFilter
+from jaxhmm.inference.particle.proposal import Line
+from jaxhmm.inference.particle.regression import Student, Weights
+from jaxhmm.inference.particle.system import GAUSSIAN_DOF, System
+from jaxhmm.inputs.series import Rows
 
 ORACLE_PARTICLES = 200  # for each class
 PRINTED_PARTICLES = 32

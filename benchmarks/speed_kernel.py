@@ -17,9 +17,9 @@ from scipy import stats
 
 import jaxhmm as jh
 from jaxhmm.datasets import vasilyev
-from jaxhmm.kernel.densities import Neighbourhood
-from jaxhmm.kernel.model import BANDWIDTHS, CONTEXT_LAGS, WINDOW
-from jaxhmm.series import Rows
+from jaxhmm.inference.kernel.densities import Neighbourhood
+from jaxhmm.inference.kernel.model import BANDWIDTHS, CONTEXT_LAGS, WINDOW
+from jaxhmm.inputs.series import Rows
 
 WIDTH, FIRST, GROWTH = BANDWIDTHS["adaptive"]
 BLOCK, MOST_BLOCKS = 128, 40

@@ -18,8 +18,8 @@ from vasilyev_figures import figure_1, figure_2
 
 import jaxhmm as jh
 from jaxhmm.datasets import vasilyev
-from jaxhmm.kernel.references import Reach, over_windows
-from jaxhmm.series import Rows
+from jaxhmm.inference.kernel.references import Reach, over_windows
+from jaxhmm.inputs.series import Rows
 
 SHORT, LONG, BURN_IN, PRIMER = vasilyev.ROWS, 10_000, 500, 2000
 PAPER = vasilyev.model()

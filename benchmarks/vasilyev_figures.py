@@ -5,7 +5,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jaxhmm as jh
-from jaxhmm.kernel.systems import solve_adaptive
+from jaxhmm.inference.kernel.systems import solve_adaptive
 
 
 def figure_1(emission, lag=0.75):

@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `jaxhmm --help` does not wait for JAX.
 _HOMES = {
-    "results": ("Fit", "Forecast", "Posterior", "State"),
-    "status": ("Status",),
-    "constraints": ("positive", "positive_definite", "simplex"),
-    "parameters": ("parameter",),
-    "model": ("Model",),
+    "core.results": ("Fit", "Forecast", "Posterior", "State"),
+    "core.status": ("Status",),
+    "core.constraints": ("positive", "positive_definite", "simplex"),
+    "core.parameters": ("parameter",),
+    "core.model": ("Model",),
     "chains.markov": ("MarkovChain",),
     "chains.covariate": ("CovariateChain",),
     "chains.durations": ("SemiMarkovChain", "YuleSimon"),
@@ -23,17 +23,17 @@ _HOMES = {
     "emissions.precomputed": ("Precomputed",),
     "emissions.blend": ("Blend",),
     "emissions.logistic": ("Logistic",),
-    "exact.model": ("HMM",),
-    "exact.fit": ("fit_hmm",),
-    "exact.compare": ("compare_hmms",),
-    "kernel.model": ("KernelHMM",),
-    "kernel.fit": ("fit_kernel",),
-    "particle.model": ("SwitchingGP",),
-    "unsupervised": ("fit_gp",),
-    "selection": ("fit_labelled",),
-    "tuning": ("tune",),
-    "experiments": ("sweep",),
-    "backtest": ("walk_forward",),
+    "inference.exact.model": ("HMM",),
+    "fitting.hmm.fit": ("fit_hmm",),
+    "fitting.hmm.compare": ("compare_hmms",),
+    "inference.kernel.model": ("KernelHMM",),
+    "fitting.kernel": ("fit_kernel",),
+    "inference.particle.model": ("SwitchingGP",),
+    "fitting.gp.fit": ("fit_gp",),
+    "fitting.labelled.fit": ("fit_labelled",),
+    "fitting.tuning": ("tune",),
+    "evaluation.sweep": ("sweep",),
+    "evaluation.backtest": ("walk_forward",),
     "storage": ("load", "save"),
 }
 _MODULES = ("datasets", "metrics", "plot")
@@ -59,14 +59,20 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm import datasets as datasets
     from jaxhmm import metrics as metrics
     from jaxhmm import plot as plot
-    from jaxhmm.backtest import walk_forward as walk_forward
     from jaxhmm.chains.covariate import CovariateChain as CovariateChain
     from jaxhmm.chains.durations import SemiMarkovChain as SemiMarkovChain
     from jaxhmm.chains.durations import YuleSimon as YuleSimon
     from jaxhmm.chains.markov import MarkovChain as MarkovChain
-    from jaxhmm.constraints import positive as positive
-    from jaxhmm.constraints import positive_definite as positive_definite
-    from jaxhmm.constraints import simplex as simplex
+    from jaxhmm.core.constraints import positive as positive
+    from jaxhmm.core.constraints import positive_definite as positive_definite
+    from jaxhmm.core.constraints import simplex as simplex
+    from jaxhmm.core.model import Model as Model
+    from jaxhmm.core.parameters import parameter as parameter
+    from jaxhmm.core.results import Fit as Fit
+    from jaxhmm.core.results import Forecast as Forecast
+    from jaxhmm.core.results import Posterior as Posterior
+    from jaxhmm.core.results import State as State
+    from jaxhmm.core.status import Status as Status
     from jaxhmm.emissions.base import Emission as Emission
     from jaxhmm.emissions.blend import Blend as Blend
     from jaxhmm.emissions.discrete import Categorical as Categorical
@@ -77,22 +83,16 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.emissions.logistic import Logistic as Logistic
     from jaxhmm.emissions.mixture import GaussianMixture as GaussianMixture
     from jaxhmm.emissions.precomputed import Precomputed as Precomputed
-    from jaxhmm.exact.compare import compare_hmms as compare_hmms
-    from jaxhmm.exact.fit import fit_hmm as fit_hmm
-    from jaxhmm.exact.model import HMM as HMM
-    from jaxhmm.experiments import sweep as sweep
-    from jaxhmm.kernel.fit import fit_kernel as fit_kernel
-    from jaxhmm.kernel.model import KernelHMM as KernelHMM
-    from jaxhmm.model import Model as Model
-    from jaxhmm.parameters import parameter as parameter
-    from jaxhmm.particle.model import SwitchingGP as SwitchingGP
-    from jaxhmm.results import Fit as Fit
-    from jaxhmm.results import Forecast as Forecast
-    from jaxhmm.results import Posterior as Posterior
-    from jaxhmm.results import State as State
-    from jaxhmm.selection import fit_labelled as fit_labelled
-    from jaxhmm.status import Status as Status
+    from jaxhmm.evaluation.backtest import walk_forward as walk_forward
+    from jaxhmm.evaluation.sweep import sweep as sweep
+    from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
+    from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
+    from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm
+    from jaxhmm.fitting.kernel import fit_kernel as fit_kernel
+    from jaxhmm.fitting.labelled.fit import fit_labelled as fit_labelled
+    from jaxhmm.fitting.tuning import tune as tune
+    from jaxhmm.inference.exact.model import HMM as HMM
+    from jaxhmm.inference.kernel.model import KernelHMM as KernelHMM
+    from jaxhmm.inference.particle.model import SwitchingGP as SwitchingGP
     from jaxhmm.storage import load as load
     from jaxhmm.storage import save as save
-    from jaxhmm.tuning import tune as tune
-    from jaxhmm.unsupervised import fit_gp as fit_gp

@@ -16,10 +16,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm import frames, labels, series
-from jaxhmm.numerics import float_dtype, is_traced
-from jaxhmm.parameters import check_count
-from jaxhmm.results import Posterior
+from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.core.parameters import check_count
+from jaxhmm.core.results import Posterior
+from jaxhmm.inputs import frames, labels, series
 
 # How many regimes relabelling allows for when the regimes are traced and no count is given.
 TRACED_REGIMES = 32

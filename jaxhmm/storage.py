@@ -14,11 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxhmm.atomic import replacing
-from jaxhmm.model import Model
-from jaxhmm.numerics import cast_floats
-from jaxhmm.parameters import Block, assemble, check_all
-from jaxhmm.results import State
+from jaxhmm.backend.atomic import replacing
+from jaxhmm.backend.numerics import cast_floats
+from jaxhmm.core.model import Model
+from jaxhmm.core.parameters import Block, assemble, check_all
+from jaxhmm.core.results import State
 
 FORMAT_VERSION = 1
 # The only modules that loading imports. A file names classes, never modules.
@@ -31,10 +31,10 @@ BLOCK_MODULES = (
     "emissions.discrete",
     "emissions.mixture",
     "emissions.precomputed",
-    "exact.model",
-    "kernel.model",
-    "particle.model",
-    "selection",
+    "inference.exact.model",
+    "inference.kernel.model",
+    "inference.particle.model",
+    "fitting.labelled.fit",
 )
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxhmm.cli.effort import compile_quickly
+from jaxhmm.cli.process.effort import compile_quickly
 
 # The suite is nearly all compilation. `XLA_FLAGS= pytest` runs it fully optimised instead, and
 # tests/exact/test_optimised.py always does.

@@ -10,25 +10,9 @@ import pytest
 import jaxhmm as jh
 
 PACKAGE = Path(jh.__file__).parent
-# A part may import only those on earlier lines. So no engine imports another.
-LAYERS = """
-atomic frames numerics progress programs sharding
-cores labels linalg optimise units xla
-constraints series
-coordinates engine parameters status
-results traces
-passes
-dispatch
-forecasting
-model
-chains emissions
-exact kernel particle
-datasets experiments metrics storage supervised tuning unsupervised
-backtest plot selection
-cli
-__main__
-"""
-LAYER_OF = {part: i for i, line in enumerate(LAYERS.splitlines()) for part in line.split()}
+# A part imports only from those before it.
+LAYERS = "backend inputs core chains emissions inference metrics fitting evaluation storage plot"
+LAYERS = [*LAYERS.split(), "datasets", "cli", "__main__"]
 
 
 def imported_parts(path):
@@ -42,13 +26,15 @@ def imported_parts(path):
 
 
 def test_imports_point_one_way():
-    wrong = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert own in LAYER_OF, f"give {own} a place in LAYERS"
-        others = set(imported_parts(path)) - {own}
-        wrong += [(path, other) for other in others if LAYER_OF[other] >= LAYER_OF[own]]
-    assert not wrong
+        assert set(imported_parts(path)) <= set(LAYERS[: LAYERS.index(own) + 1]), path
+
+
+def test_no_folder_is_crowded():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
+    for folder in PACKAGE.rglob("*/"):
+        assert len(list(folder.glob("*.py"))) <= 18, folder
 
 
 def test_every_public_name_loads_is_typed_and_is_in_the_manual():

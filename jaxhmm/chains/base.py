@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.backend.numerics import is_traced, log_sum_exp
 from jaxhmm.chains.graphs import Graph, Paths
-from jaxhmm.constraints import simplex
-from jaxhmm.numerics import is_traced, log_sum_exp
-from jaxhmm.parameters import Block, check_shape
+from jaxhmm.core.constraints import simplex
+from jaxhmm.core.parameters import Block, check_shape
 
 
 class Chain(Block):

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxhmm.backend.numerics import einsum, is_traced, log_sum_exp, safe_log, to_float_array
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
 from jaxhmm.chains.markov import MarkovChain
-from jaxhmm.constraints import log_odds, simplex
-from jaxhmm.numerics import einsum, is_traced, log_sum_exp, safe_log, to_float_array
-from jaxhmm.parameters import check_shape, parameter
+from jaxhmm.core.constraints import log_odds, simplex
+from jaxhmm.core.parameters import check_shape, parameter
 
 
 class CovariateChain(Chain):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.backend.numerics import is_traced, log_sum_exp, safe_log
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
 from jaxhmm.chains.graphs import Ages, Graph
 from jaxhmm.chains.markov import long_run_shares
-from jaxhmm.constraints import fraction, positive, simplex
-from jaxhmm.numerics import is_traced, log_sum_exp, safe_log
-from jaxhmm.parameters import check_count, check_shape, parameter, static
+from jaxhmm.core.constraints import fraction, positive, simplex
+from jaxhmm.core.parameters import check_count, check_shape, parameter, static
 
 MOST_STATES = 2**16
 

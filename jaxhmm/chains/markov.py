@@ -5,10 +5,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
-from jaxhmm.constraints import simplex
-from jaxhmm.numerics import log_sum_exp, safe_log
-from jaxhmm.parameters import parameter
+from jaxhmm.core.constraints import simplex
+from jaxhmm.core.parameters import parameter
 
 
 class MarkovChain(Chain):

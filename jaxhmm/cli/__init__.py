@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxhmm.cli.cache import keep_programs
-from jaxhmm.cli.interrupts import INTERRUPTED, stop_on_signals
 from jaxhmm.cli.messages import in_command_terms, say
+from jaxhmm.cli.process.cache import keep_programs
+from jaxhmm.cli.process.interrupts import INTERRUPTED, stop_on_signals
 
 BAD_INPUT = 2
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from jaxhmm import __version__
-from jaxhmm.cli.effort import compile_for_one_pass, compile_quickly
 from jaxhmm.cli.options import (
     DataPath,
     Durations,
@@ -21,6 +20,7 @@ from jaxhmm.cli.options import (
     TablePath,
 )
 from jaxhmm.cli.parsing import Option, run_command
+from jaxhmm.cli.process.effort import compile_for_one_pass, compile_quickly
 
 ABOUT = """Which hidden regime is a time series in, now and in the past, and what comes next?
 
@@ -46,7 +46,7 @@ def demo(
       jaxhmm demo --out results
     """
     compile_quickly()
-    from jaxhmm.cli import demo
+    from jaxhmm.cli.commands import demo
 
     demo.run(out)
 
@@ -79,7 +79,7 @@ def fit(
       jaxhmm fit sensors.csv -o room.model --labels label --sequence day
       jaxhmm fit longer.csv -o new.model --start rates.model
     """
-    from jaxhmm.cli import fitting
+    from jaxhmm.cli.commands import fit as fitting
 
     method = fitting.Method(engine, shape, durations, kernel, particle, ordinal, seed)
     fitting.run(data, output, plot, source, inputs, labels, classes, method)
@@ -91,7 +91,7 @@ def show(model: ModelPath) -> None:
     Example:
       jaxhmm show rates.model
     """
-    from jaxhmm.cli.saved import load_model
+    from jaxhmm.cli.dataset.saved import load_model
 
     print(load_model(model).describe())
 
@@ -114,10 +114,10 @@ def filter_(
       jaxhmm filter rates.model rates.csv --state rates.state    (new rows only)
       tail -n +1 -f sensors.csv | jaxhmm filter room.model -     (as rows arrive)
     """
-    from jaxhmm.cli import filtering
+    from jaxhmm.cli.commands import filter
 
     compile_for_one_pass(model)
-    filtering.run(model, data, output, plot, state, source, labels, seed)
+    filter.run(model, data, output, plot, state, source, labels, seed)
 
 
 def smooth(
@@ -138,7 +138,7 @@ def smooth(
     Example:
       jaxhmm smooth rates.model rates.csv -o regimes.parquet --plot regimes.png
     """
-    from jaxhmm.cli import smoothing
+    from jaxhmm.cli.commands import smooth as smoothing
 
     compile_for_one_pass(model)
     smoothing.run(model, data, output, plot, viterbi, source, labels, seed)
@@ -163,7 +163,7 @@ def forecast(
     Example:
       jaxhmm forecast rates.model rates.csv --horizon 8 --plot fan.png
     """
-    from jaxhmm.cli import forecasting
+    from jaxhmm.cli.commands import forecast as forecasting
 
     compile_for_one_pass(model)
     forecasting.run(model, data, horizon, output, plot, quantiles, future, source, seed)
@@ -183,7 +183,7 @@ def score(
     Example:
       jaxhmm score room.model january.csv --labels label
     """
-    from jaxhmm.cli import scoring
+    from jaxhmm.cli.commands import score as scoring
 
     compile_for_one_pass(model)
     scoring.run(model, data, labels, smooth, source, seed)
@@ -210,7 +210,7 @@ def backtest(
     Example:
       jaxhmm backtest gdp.csv --transform log-return --min-train 80 --refit-every 4
     """
-    from jaxhmm.cli import backtesting
+    from jaxhmm.cli.commands import backtest as backtesting
 
     schedule = {"min_train": min_train, "refit_every": refit_every, "window": window}
     backtesting.run(data, output, plot, schedule, source, inputs, shape, seed)

@@ -2,7 +2,7 @@
 
 from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.emissions.gaussian import Autoregression
-from jaxhmm.exact.model import HMM
+from jaxhmm.inference.exact.model import HMM
 
 ROWS = 700
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.backend.numerics import float_dtype, total
+from jaxhmm.core.parameters import Block, derived
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import float_dtype, total
-from jaxhmm.parameters import Block, derived
-from jaxhmm.series import Rows
+from jaxhmm.inputs.series import Rows
 
 
 class Emission(Block):

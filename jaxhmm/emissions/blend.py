@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.constraints import positive, simplex
+from jaxhmm.backend.numerics import is_traced, log_sum_exp, safe_log
+from jaxhmm.core.constraints import positive, simplex
+from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.emissions.base import Emission, TableEmission
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import is_traced, log_sum_exp, safe_log
-from jaxhmm.parameters import check_shape, parameter
 
 
 class Blend(TableEmission):

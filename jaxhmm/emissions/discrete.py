@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax.scipy.special import gammainc, gammaincc, gammaln
 from jaxtyping import Array, Float
 
-from jaxhmm.constraints import positive, simplex
+from jaxhmm.backend.numerics import einsum, float_dtype, log_sum_exp, safe_log
+from jaxhmm.core.constraints import positive, simplex
+from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.emissions.base import TableEmission, sum_observed
 from jaxhmm.emissions.gaussian import check_exog
 from jaxhmm.emissions.noise import LOG_TWO_PI
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import einsum, float_dtype, log_sum_exp, safe_log
-from jaxhmm.parameters import check_shape, parameter
 
 
 class Poisson(TableEmission):

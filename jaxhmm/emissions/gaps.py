@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm import linalg
-from jaxhmm.numerics import einsum, if_any, matmul
+from jaxhmm.backend import linalg
+from jaxhmm.backend.numerics import einsum, if_any, matmul
 
 # Rows that lack at most this many channels take a cheaper path.
 FEW = 4

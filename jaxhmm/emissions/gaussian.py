@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.constraints import positive, positive_definite
+from jaxhmm.backend.numerics import UNROLLED, einsum, if_any, matmul, to_float_array, total
+from jaxhmm.core.constraints import positive, positive_definite
+from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.emissions.base import TableEmission, one_row
 from jaxhmm.emissions.noise import Density, Noise
 from jaxhmm.emissions.wide import Wide
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import UNROLLED, einsum, if_any, matmul, to_float_array, total
-from jaxhmm.parameters import check_shape, parameter
 
 
 class Linear(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.constraints import positive, positive_definite
+from jaxhmm.backend.numerics import einsum
+from jaxhmm.core.constraints import positive, positive_definite
+from jaxhmm.core.parameters import assemble, parameter
 from jaxhmm.emissions.gaussian import Autoregression, Linear, LinearEmission
 from jaxhmm.emissions.noise import Noise
-from jaxhmm.numerics import einsum
-from jaxhmm.parameters import assemble, parameter
 
 MOST_PATHS = 2**16
 

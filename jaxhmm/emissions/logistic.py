@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.constraints import positive, positive_definite
+from jaxhmm.backend.numerics import matmul
+from jaxhmm.core.constraints import positive, positive_definite
+from jaxhmm.core.parameters import check_count, check_shape, parameter, static
 from jaxhmm.emissions.base import TableEmission
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import matmul
-from jaxhmm.parameters import check_count, check_shape, parameter, static
 
 # A channel that stands still counts as moving by this share of its usual step.
 STILL = 0.1

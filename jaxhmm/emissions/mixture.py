@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.constraints import positive, positive_definite, simplex
+from jaxhmm.backend.numerics import log_sum_exp, safe_log
+from jaxhmm.core.constraints import positive, positive_definite, simplex
+from jaxhmm.core.parameters import assemble, check_shape, parameter
 from jaxhmm.emissions.base import TableEmission
 from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import log_sum_exp, safe_log
-from jaxhmm.parameters import assemble, check_shape, parameter
 
 
 class GaussianMixture(TableEmission):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.scipy.special import betainc, betaln, gammaln, ndtr
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm import linalg
+from jaxhmm.backend import linalg
+from jaxhmm.backend.numerics import matmul, total
 from jaxhmm.emissions import gaps
-from jaxhmm.numerics import matmul, total
 
 LOG_TWO_PI = math.log(2 * math.pi)
 Residuals = Float[Array, "regimes channels rows"]

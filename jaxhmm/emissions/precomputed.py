@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.backend.numerics import total
+from jaxhmm.core.parameters import check_count, static
 from jaxhmm.emissions.base import TableEmission
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import total
-from jaxhmm.parameters import check_count, static
 
 
 class Precomputed(TableEmission):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxhmm.backend.numerics import matmul
 from jaxhmm.emissions.noise import LOG_TWO_PI
 from jaxhmm.emissions.window import Window
-from jaxhmm.numerics import matmul
 
 FARTHEST = {np.dtype(np.float32): 4.0, np.dtype(np.float64): 300.0}
 

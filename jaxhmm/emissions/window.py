@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.numerics import total
-from jaxhmm.series import Rows
+from jaxhmm.backend.numerics import total
+from jaxhmm.inputs.series import Rows
 
 # Stands in for a missing value. It is masked later, but must not make a gradient NaN, so it lies
 # where most laws have a finite density.

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import MaxNLocator
 
-from jaxhmm import frames, metrics
+from jaxhmm import metrics
+from jaxhmm.inputs import frames
 from jaxhmm.plot.marks import most_probable, read_signals, regime_labels
 from jaxhmm.plot.style import INK, canvas, colours, finish, legend
 

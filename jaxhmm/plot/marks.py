@@ -7,7 +7,7 @@ import matplotlib.dates
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxhmm import frames
+from jaxhmm.inputs import frames
 from jaxhmm.plot.style import INK, colours, finish
 
 # About two for each pixel of a figure's width.

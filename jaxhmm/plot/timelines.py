@@ -8,7 +8,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jaxhmm import labels as labelling
+from jaxhmm.inputs import labels as labelling
 from jaxhmm.plot.marks import Timeline, most_probable, read_signals, regime_labels, to_axis
 from jaxhmm.plot.style import INK, canvas, colours, finish, legend
 

@@ -13,10 +13,10 @@ import pytest
 from support.command import jaxhmm, known_model, simulated, succeeds
 
 import jaxhmm as jh
+from jaxhmm.cli.commands.shapes import with_durations
+from jaxhmm.cli.commands.training import stack
 from jaxhmm.cli.options import Durations
-from jaxhmm.cli.shapes import with_durations
-from jaxhmm.cli.training import stack
-from jaxhmm.exact.compare import Comparison
+from jaxhmm.fitting.hmm.compare import Comparison
 
 pytestmark = pytest.mark.usefixtures("frame")
 

@@ -11,9 +11,9 @@ import pytest
 from support.command import jaxhmm, known_model
 
 import jaxhmm as jh
-from jaxhmm import traces
-from jaxhmm.cli.cache import keep_programs
-from jaxhmm.cli.effort import compile_for_one_pass
+from jaxhmm.backend import traces
+from jaxhmm.cli.process.cache import keep_programs
+from jaxhmm.cli.process.effort import compile_for_one_pass
 
 COMMAND = [sys.executable, "-m", "jaxhmm"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

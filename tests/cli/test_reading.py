@@ -12,14 +12,14 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from jaxhmm.cli.data import arrange
+from jaxhmm.cli.dataset.data import arrange
+from jaxhmm.cli.dataset.labels import find_classes
+from jaxhmm.cli.dataset.loading import data_to_fit
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.dataset.roles import assign_roles
 from jaxhmm.cli.files.reading import Reading
 from jaxhmm.cli.files.table import find_table, split_file
-from jaxhmm.cli.labels import find_classes
-from jaxhmm.cli.loading import data_to_fit
 from jaxhmm.cli.options import Inputs, Source
-from jaxhmm.cli.recipe import Recipe
-from jaxhmm.cli.roles import assign_roles
 
 DAYS = [dt.date(2024, 1, 11) + dt.timedelta(days) for days in range(4)]
 VALUES = [[1.5, 1200.0], [-0.25, 950.0], [np.nan, 13000.0], [4.125, 7.0]]

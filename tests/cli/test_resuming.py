@@ -10,8 +10,8 @@ import pytest
 from support.command import jaxhmm, known_model, succeeds
 
 import jaxhmm as jh
-from jaxhmm.cli.recipe import Recipe
-from jaxhmm.cli.saved import Saved
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.dataset.saved import Saved
 
 
 @pytest.fixture(params=["dated", "undated", "panel"])

@@ -12,9 +12,9 @@ import pytest
 from support.command import jaxhmm, known_model, succeeds
 
 import jaxhmm as jh
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.dataset.saved import Saved
 from jaxhmm.cli.files.times import following
-from jaxhmm.cli.recipe import Recipe
-from jaxhmm.cli.saved import Saved
 
 pytestmark = pytest.mark.usefixtures("frame")
 

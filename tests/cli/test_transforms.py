@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxhmm.cli.recipe import Recipe
-from jaxhmm.cli.transforms import prepare
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.dataset.transforms import prepare
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from support.models_exact import series
 from support.models_labelled import COV, MEAN, blend
 
 import jaxhmm as jh
-from jaxhmm.series import Rows
+from jaxhmm.inputs.series import Rows
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from support.models_exact import series
 from support.models_labelled import logistic
 
 import jaxhmm as jh
-from jaxhmm.series import Rows
+from jaxhmm.inputs.series import Rows
 
 
 def transcribed(emission, y):

@@ -4,8 +4,8 @@ import numpy as np
 from support.models_exact import series
 
 import jaxhmm as jh
-from jaxhmm.particle.channels import Channels
-from jaxhmm.supervised.model import Rescaled, TemperedHMM
+from jaxhmm.fitting.labelled.model import Rescaled, TemperedHMM
+from jaxhmm.inference.particle.channels import Channels
 
 COV = np.array([[[1.0, 0.4], [0.4, 1.0]], [[1.5, -0.2], [-0.2, 0.8]]])
 MEAN = np.array([[-0.6, -0.5], [0.6, 0.7]])

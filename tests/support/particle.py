@@ -7,10 +7,16 @@ import jax
 import numpy as np
 
 import jaxhmm as jh
-from jaxhmm.particle.channels import Channels
-from jaxhmm.particle.classes import ClassProcess
-from jaxhmm.particle.maps import Examples, GaussianProcesses, Layout, Solution, fingerprint
-from jaxhmm.particle.proposal import Line
+from jaxhmm.inference.particle.channels import Channels
+from jaxhmm.inference.particle.classes import ClassProcess
+from jaxhmm.inference.particle.maps import (
+    Examples,
+    GaussianProcesses,
+    Layout,
+    Solution,
+    fingerprint,
+)
+from jaxhmm.inference.particle.proposal import Line
 
 SLOPES = np.array([[[0.9, 0.2], [-0.3, 0.7]], [[-0.5, 0.0], [0.4, 0.3]]])
 SHIFTS = np.array([[0.1, 0.0], [-0.3, 0.4]])

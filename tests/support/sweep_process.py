@@ -11,7 +11,7 @@ import numpy as np
 from jaxlib import _jax
 
 import jaxhmm as jh
-from jaxhmm.experiments.batches import Graph
+from jaxhmm.evaluation.sweep.batches import Graph
 
 GRID, REPEATS = {"stay": [0.8, 0.95]}, 23
 

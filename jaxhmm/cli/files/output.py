@@ -9,7 +9,7 @@ from typing import IO
 
 import polars as pl
 
-from jaxhmm.atomic import replacing
+from jaxhmm.backend.atomic import replacing
 
 # What a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = r"^([=@\t\r]|[-+].*[^\d.])"

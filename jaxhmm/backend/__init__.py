@@ -1,0 +1,1 @@
+"""Array helpers, the compiler, devices and the file system. Nothing here knows about models."""

@@ -1,5 +1,0 @@
-"""Refit as time passes, and keep only what could have been known at each row."""
-
-from jaxhmm.backtest.walk import walk_forward
-
-__all__ = ["walk_forward"]

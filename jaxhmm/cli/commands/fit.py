@@ -1,0 +1,63 @@
+"""`jaxhmm fit`: read, fit, save, report."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from jaxhmm.backend.progress import progress
+from jaxhmm.cli.commands.methods import Method
+from jaxhmm.cli.commands.results import check_targets, draw, drawing_options
+from jaxhmm.cli.commands.shapes import counts, restrictions, with_start
+from jaxhmm.cli.commands.training import Training
+from jaxhmm.cli.dataset.loading import data_to_fit
+from jaxhmm.cli.dataset.saved import Saved, side_inputs
+from jaxhmm.cli.files.output import check_outputs
+from jaxhmm.cli.options import Inputs, Source
+from jaxhmm.cli.process.effort import compile_quickly
+
+
+def run(
+    path: Path,
+    output: Path,
+    figure: Path | None,
+    source: Source,
+    inputs: Inputs,
+    labels: str | None,
+    classes: str | None,
+    method: Method,
+) -> None:
+    check_targets(None, figure, [path, output, method.shape.start])
+    check_outputs([output], [path, method.shape.start])
+    if str(output) == "-":
+        raise ValueError("A model is not text: give -o the name of a file.")
+    if classes and not labels:
+        raise ValueError("--classes orders the labels, so it needs --labels.")
+    method.check()
+    shape, start = with_start(method.shape)
+    data = data_to_fit(
+        path,
+        source,
+        inputs,
+        start=start.recipe if start else None,
+        labels=labels,
+        classes=classes,
+        n_regimes=max(counts(shape, "regimes"), default=None),
+        flags=shape.counts_events,
+    )
+    if method.is_light(data):
+        compile_quickly()
+    training = Training.of(data, start, causal=False)
+    with progress("Fitting"):
+        model, summary = replace(method, shape=shape).fit(training)
+    saved = Saved(
+        model, replace(data.recipe, classes=model.regime_names or ()), summary, restrictions(shape)
+    )
+    saved.save(output)
+    if figure is not None:
+        from jaxhmm import plot
+
+        panels = []
+        for series, values in zip(data.series, training.values, strict=True):
+            options = drawing_options(data, series) | side_inputs(replace(series, labels=None))
+            panels.append((plot.diagnostics, (values, saved.model_for(series, data)), options))
+        draw(figure, panels)
+    print(summary)

@@ -1,0 +1,143 @@
+"""Pick the engine that the options of `fit` ask for, and fit it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jaxhmm as jh
+from jaxhmm.cli.commands.shapes import counts, hmm_arguments, n_candidates, with_durations
+from jaxhmm.cli.commands.training import Training, stack
+from jaxhmm.cli.dataset.data import Data
+from jaxhmm.cli.dataset.saved import key_from
+from jaxhmm.cli.options import Durations, Kernel, Particle, Shape, given
+
+MOST_COMPARED = 40
+LIGHT_ROWS = 1500
+
+
+def _refuse(engine: str, unused: Iterable[str]) -> None:
+    if options := ", ".join("--" + name.replace("_", "-") for name in unused):
+        raise ValueError(f"The {engine} engine has no use for {options}.")
+
+
+@dataclass(frozen=True)
+class Method:
+    """Which engine to fit, and how."""
+
+    engine: str | None
+    shape: Shape
+    durations: Durations
+    kernel: Kernel
+    particle: Particle
+    ordinal: bool = False
+    seed: int | None = None
+
+    @property
+    def _groups(self) -> dict[str, list[str]]:
+        """The options given that belong to one engine alone."""
+        groups = {"hmm": self.durations, "kernel": self.kernel, "gp": self.particle}
+        return {engine: list(given(group)) for engine, group in groups.items()}
+
+    @property
+    def _implied_engine(self) -> str | None:
+        return self.engine or next((name for name, own in self._groups.items() if own), None)
+
+    def is_light(self, data: Data) -> bool:
+        """Whether the fit is little work: few rows, channels and states, and no search on top."""
+        recipe, shape = data.recipe, self.shape
+        small = sum(map(len, data.series)) <= LIGHT_ROWS and len(recipe.signals) <= 2
+        few = max(counts(shape, "regimes"), default=2) <= 4 and not shape.starts
+        heavy = self._groups["hmm"] or self.kernel.tune or shape.form == "hamilton" or recipe.labels
+        return small and few and not heavy and self._implied_engine != "gp"
+
+    def check(self) -> None:
+        """Refuse, before reading anything, options that would otherwise be ignored."""
+        engine, candidates = self._implied_engine or "hmm", n_candidates(self.shape)
+        _refuse(engine, (o for name, own in self._groups.items() if name != engine for o in own))
+        if engine == "gp":
+            _refuse(engine, (name for name in given(self.shape) if name != "regimes"))
+        if self.durations.cap and not self.durations.durations:
+            raise ValueError("--cap goes with --durations.")
+        if candidates > 1 and (engine == "gp" or self.shape.start):
+            raise ValueError(
+                "A range is compared by the hmm engine, from scratch: give one number."
+            )
+        if candidates > MOST_COMPARED:
+            raise ValueError(
+                f"That is {candidates} models to compare; {MOST_COMPARED} is the limit."
+            )
+
+    def fit(self, training: Training) -> tuple[Any, str]:
+        """The model and its summary."""
+        recipe, engine = training.data.recipe, self._implied_engine
+        shaped = given(self.shape).keys() - {"regimes"} or recipe.exog or recipe.covariates
+        all_labelled = counts(self.shape, "regimes") in ([], [training.n_classes])
+        if engine is None and recipe.labels and all_labelled and not (shaped or recipe.each):
+            fit = jh.fit_labelled(
+                **training.arguments(), ordinal=self.ordinal, key=key_from(self.seed)
+            )
+        elif engine == "gp":
+            fit = self._fit_gp(training)
+        else:
+            _refuse(engine or "hmm", ["ordinal"] * self.ordinal)
+            return self._fit_kernel(training) if engine == "kernel" else self._fit_hmm(training)
+        fit = training.named(fit)
+        return fit.model, fit.summary()
+
+    def _fit_hmm(self, training: Training) -> tuple[Any, str]:
+        recipe, texts = training.data.recipe, []
+        data: dict[str, Any] = training.arguments() | {"pool": not recipe.each}
+        options = hmm_arguments(self.shape, training, self.seed)
+        if n_candidates(self.shape) == 1:
+            fit = jh.fit_hmm(**data, **options)
+        elif recipe.each:
+            raise ValueError("--each fits models of one size: give one number, not a range.")
+        else:
+            comparison = jh.compare_hmms(**data, **options)
+            fit, texts = comparison.best, [comparison.summary()]
+        if self.durations.durations:
+            starts = [with_durations(hmm, self.durations) for hmm in _members(fit.model)]
+            kept = {name: options[name] for name in options.keys() & {"switching", "fixed"}}
+            fit = jh.fit_hmm(**data, **kept, start=stack(starts) if recipe.each else starts[0])
+        fit = training.named(fit)
+        texts += [f"== {name} ==\n{fit[at].summary()}" for at, name in enumerate(recipe.members)]
+        return fit.model, "\n\n".join(texts if recipe.each else [*texts, fit.summary()])
+
+    def _fit_kernel(self, training: Training) -> tuple[Any, str]:
+        recipe, data = training.data.recipe, training.arguments()
+        _refuse("kernel", ["covariates"] * bool(recipe.covariates))
+        hmms, emission_summary = self._fit_hmm(training)
+        options, models, texts = given(self.kernel) | hmms.names._asdict(), [], []
+        tune = options.pop("tune", False)
+        for at, hmm in enumerate(_members(hmms)):
+            own = {role: items[at] for role, items in data.items()} if recipe.each else data
+            fit = jh.fit_kernel(**own, emission=hmm.emission, **options) if tune else None
+            models.append(fit.model if fit else jh.KernelHMM(hmm.emission, **options))
+            texts += [fit.summary()] if fit else []
+        texts = texts or [
+            f"KernelHMM with {hmms.n_regimes} regimes, by the {models[0].method} method"
+        ]
+        summary = "\n\n".join([*texts, "Its emission comes from this fit:", emission_summary])
+        return stack(models) if recipe.each else models[0], summary
+
+    def _fit_gp(self, training: Training) -> Any:
+        recipe, particle = training.data.recipe, self.particle
+        _refuse("gp", (name for name in ("exog", "covariates", "each") if getattr(recipe, name)))
+        fit = jh.fit_gp(
+            **training.arguments(),
+            n_regimes=max(counts(self.shape, "regimes"), default=training.n_classes or 2),
+            ordinal=self.ordinal,
+            latent_dim=particle.latent_dim,
+            n_features=particle.features,
+            key=key_from(self.seed),
+        )
+        model = fit.model.with_options(
+            n_particles=particle.particles,
+            proposal=particle.proposal,
+            online=particle.online,
+        )
+        return fit.replace(model=model)
+
+
+def _members(model: Any) -> list[Any]:
+    return [model.member(at) for at in range(max(model.batch_shape, default=1))]

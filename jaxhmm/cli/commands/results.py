@@ -1,0 +1,109 @@
+"""Tables and figures of regimes, for every command that gives one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from jaxhmm.backend.atomic import replacing
+from jaxhmm.backend.progress import progress
+from jaxhmm.cli.dataset.data import Data, Series
+from jaxhmm.cli.files.output import check_outputs, check_table_format, write_table
+from jaxhmm.cli.messages import say
+
+FIGURE_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+MOST_SEQUENCES_DRAWN = 6
+
+
+class Answer(NamedTuple):
+    """What a model says of one series."""
+
+    series: Series
+    values: np.ndarray  # as the model saw them
+    probs: np.ndarray
+    regimes: np.ndarray | None = None  # if not the most probable of each row
+
+
+def check_targets(
+    table: Path | None, figure: Path | None, inputs: Sequence[Path | None], *others: Path | None
+) -> None:
+    """Refuse bad places for a command's results before it starts work."""
+    check_table_format(table)
+    if figure is not None and figure.suffix.lower() not in FIGURE_FORMATS:
+        raise ValueError(f"A figure's name must end in one of {', '.join(FIGURE_FORMATS)}.")
+    check_outputs([table, figure, *others], inputs)
+
+
+def regime_columns(
+    probs: np.ndarray, classes: Sequence[str], regimes: np.ndarray | None = None
+) -> list[pl.Series]:
+    """`regime`, by name if it has one, then `p_0`, `p_1`, ...; blank where there is no answer."""
+    regime = pl.Series("regime", probs.argmax(axis=1) if regimes is None else regimes)
+    regime = regime.set(pl.Series(np.isnan(probs[:, 0])), None)
+    if classes:
+        regime = pl.Series("regime", classes).gather(regime)
+    return [regime, *(pl.Series(f"p_{k}", p, nan_to_null=True) for k, p in enumerate(probs.T))]
+
+
+def regime_table(
+    data: Data, answers: Sequence[Answer], n_regimes: int, *more: pl.Series
+) -> pl.DataFrame:
+    probs = np.concatenate([np.zeros((0, n_regimes)), *(answer.probs for answer in answers)])
+    paths = [answer.regimes for answer in answers if answer.regimes is not None]
+    columns = regime_columns(probs, data.recipe.classes, np.concatenate(paths) if paths else None)
+    return data.results([answer.series for answer in answers], pl.DataFrame([*columns, *more]))
+
+
+def publish(
+    data: Data,
+    answers: Sequence[Answer],
+    n_regimes: int,
+    output: Path | None,
+    figure: Path | None,
+    *more: pl.Series,
+) -> None:
+    """Draw the figure first: a pipe that closes early must not cost it."""
+    if figure is not None and answers:
+        from jaxhmm import plot
+
+        panels = [
+            (plot.regimes, (answer.values, answer.probs), drawing_options(data, answer.series))
+            for answer in answers
+        ]
+        draw(figure, panels)
+    table = regime_table(data, answers, n_regimes, *more)
+    if output is None:
+        write_table(table, None)
+    else:
+        with progress("Writing"):
+            write_table(table, output)
+
+
+def drawing_options(data: Data, series: Series) -> dict[str, Any]:
+    """What every figure of a series is told about it."""
+    recipe, times = data.recipe, data.times_of(series)
+    scaled = "standardised " * recipe.standardize
+    if times is not None and times.dtype == pl.Time:
+        times = times.to_physical() / 3.6e12  # hours
+    return {
+        "time": None if times is None else times.to_numpy(),
+        "names": [scaled + recipe.units(name) for name in data.signals_of(series)],
+        "regime_names": recipe.classes or None,
+        "title": f"{data.index.columns[0]} {series.name}" if len(data.series) > 1 else None,
+    }
+
+
+def draw(path: Path, panels: Sequence[tuple[Any, tuple, dict]]) -> None:
+    """Call each drawing function on a part of one figure, and save that."""
+    from jaxhmm import plot
+
+    if len(panels) > MOST_SEQUENCES_DRAWN:
+        say(f"The figure shows the first {MOST_SEQUENCES_DRAWN} of {len(panels)} series.")
+        panels = panels[:MOST_SEQUENCES_DRAWN]
+    with progress("Drawing"), replacing(path) as draft:
+        figure, parts = plot.stacked(len(panels))
+        for (function, arguments, options), part in zip(panels, parts, strict=True):
+            function(*arguments, **options, figure=part)
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=130)

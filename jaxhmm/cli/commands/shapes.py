@@ -1,0 +1,101 @@
+"""The hmm engine's options, as arguments of `fit_hmm`."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import jaxhmm as jh
+from jaxhmm.cli.commands.training import Training
+from jaxhmm.cli.dataset.loading import split_names
+from jaxhmm.cli.dataset.saved import Saved, key_from, load_model
+from jaxhmm.cli.options import Durations, Shape, given
+
+USUAL_CAP = {"table": 20, "yule-simon": 200}
+_RENAMED = {"starts": "n_starts", "components": "n_components"}
+
+
+def counts(shape: Shape, option: str) -> list[int]:
+    """The numbers in "3", "2-4" or "1,2,4"."""
+    text, numbers = getattr(shape, option), set[int]()
+    for part in split_names(text or ""):
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span or (option == "regimes" and span[0] == 0):
+            raise ValueError(
+                f"--{option} takes a number such as 2, or a range such as 2-4, not {text!r}."
+            )
+        numbers.update(span)
+    return sorted(numbers)
+
+
+def n_candidates(shape: Shape) -> int:
+    return max(len(counts(shape, "regimes")), 1) * max(len(counts(shape, "order")), 1)
+
+
+def restrictions(shape: Shape) -> dict[str, str]:
+    """What a model cannot tell of its own fit, and a refit must know."""
+    return {name: text for name, text in given(shape).items() if name in ("switching", "fixed")}
+
+
+def with_start(shape: Shape) -> tuple[Shape, Saved | None]:
+    """The model of `--start`, and the options with that model's restrictions as defaults."""
+    if shape.start is None:
+        return shape, None
+    start = load_model(shape.start)
+    if not isinstance(start.model, jh.HMM):
+        raise ValueError(f"--start needs a model of the hmm engine, which {shape.start} is not.")
+    kept: dict[str, Any] = start.restrictions | restrictions(shape)
+    return replace(shape, **kept), start
+
+
+def _fixed(text: str) -> tuple[str, ...] | dict[str, float]:
+    """Names, or names with values. A comma inside brackets is part of an entry's index."""
+    parts = [
+        part.strip().partition("=") for part in re.split(r",(?![^\[]*\])", text) if part.strip()
+    ]
+    if not any(equals for _, equals, _ in parts):
+        return tuple(name for name, _, _ in parts)
+    try:
+        return {name.strip(): float(value) for name, _, value in parts}
+    except ValueError:
+        raise ValueError(
+            "--fixed takes names, or a number for every name, as in emission.intercept=0."
+        ) from None
+
+
+def hmm_arguments(shape: Shape, training: Training, seed: int | None) -> dict[str, Any]:
+    """Keyword arguments for what the user set, and no more: the library has the defaults."""
+    options = {_RENAMED.get(name, name): value for name, value in given(shape).items()}
+    if shape.switching is not None:
+        options["switching"] = split_names(shape.switching)
+    if shape.fixed is not None:
+        options["fixed"] = _fixed(shape.fixed)
+    if shape.start is not None:
+        options["start"] = training.start
+    ranged = n_candidates(shape) > 1
+    if shape.start is None and (ranged or training.data.recipe.classes):
+        options["n_regimes"] = training.n_classes or 2
+    for name, argument in (("regimes", "n_regimes"), ("order", "order")):
+        if options.pop(name, None):
+            options[argument] = counts(shape, name) if ranged else counts(shape, name)[0]
+    return options | {"key": key_from(seed)}
+
+
+def with_durations(hmm: Any, durations: Durations) -> Any:
+    """A start for a fit with explicit durations: a Markov chain's spells, in the other form."""
+    if not isinstance(hmm.chain, jh.MarkovChain) or hmm.n_regimes < 2:
+        raise ValueError(
+            "--durations needs two regimes or more, and a plain Markov chain to start from."
+        )
+    transition = np.asarray(hmm.chain.transition)
+    stay = np.clip(np.diag(transition), 0.05, 0.999)
+    onward = (transition + 1e-3) * (1 - np.eye(len(stay)))
+    onward /= onward.sum(axis=1, keepdims=True)
+    cap = durations.cap or USUAL_CAP[str(durations.durations)]
+    if durations.durations == "yule-simon":
+        return hmm.replace(chain=jh.YuleSimon(np.ones(len(stay)), onward, cap=cap))
+    table = stay[:, None] ** np.arange(cap)
+    table[:, :-1] *= 1 - stay[:, None]
+    return hmm.replace(chain=jh.SemiMarkovChain(onward, table, tail=stay))

@@ -1,0 +1,212 @@
+"""A table's rows as series in time order, and the way back to a table of results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from jaxhmm.cli.dataset import labels as labelling
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.files.names import is_unnamed, suggests, words_of
+from jaxhmm.cli.files.table import Table
+
+
+@dataclass(frozen=True)
+class Series:
+    """One sequence in time order. Every array has a row per row of it."""
+
+    name: str
+    rows: np.ndarray  # where its rows are in Data.index
+    lines: np.ndarray  # and in the file
+    ticks: np.ndarray | None  # its times as numbers
+    values: np.ndarray
+    exog: np.ndarray | None
+    covariates: np.ndarray | None
+    labels: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Series":
+        arrays: dict[str, Any] = {
+            name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)
+        }
+        return replace(self, **arrays)
+
+
+@dataclass(frozen=True)
+class Data:
+    source: str
+    recipe: Recipe
+    index: pl.DataFrame  # the sequence and time columns that begin a table of results
+    times: pl.Series | None
+    series: list[Series]
+
+    def signals_of(self, series: Series) -> tuple[str, ...]:
+        return (series.name,) if self.recipe.each == "column" else self.recipe.signals
+
+    def times_of(self, series: Series) -> pl.Series | None:
+        return None if self.times is None else self.times[series.rows]
+
+    def results(self, series: Sequence[Series], frame: pl.DataFrame) -> pl.DataFrame:
+        """Put results, given series after series, beside their rows' sequence and time."""
+        rows = np.concatenate([np.zeros(0, int), *(one.rows for one in series)])
+        if (np.diff(rows) < 0).any():
+            frame, rows = frame[np.argsort(rows)], np.sort(rows)
+        whole = len(rows) == self.index.height or not self.index.width
+        return beside(self.index if whole else self.index[rows], frame)
+
+
+def beside(index: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+    """Join the two. Results keep their names, even if the user's time is also called `step`."""
+    clashes = {name: f"{name} (input)" for name in index.columns if name in results.columns}
+    return index.rename(clashes).hstack(results) if index.width else results
+
+
+def arrange(table: Table, recipe: Recipe, *, streamed: bool = False) -> Data:
+    """Split a table into sequences and order each by time. A stream must be in order."""
+    table = _without_remarks(table, recipe)
+    height = table.frame.height
+    index, times, ticks = [], None, None
+    groups = {"": np.arange(height)}
+    if recipe.sequence:
+        index.append(_sequence_names(table, recipe.sequence))
+        groups = _group(index[0])
+    order = np.arange(height)
+    if recipe.time:
+        times = _times(table, recipe.time, streamed)
+        moments = times.cast(pl.Datetime("us")) if times.dtype == pl.Date else times
+        ticks, strict = moments.to_physical().to_numpy(), streamed or times.dtype == pl.Time
+        index.append(times)
+        order = _time_order(table, recipe.time[0], ticks, groups, strict)
+    whole = Series(
+        "",
+        np.argsort(order, kind="stable"),
+        table.lines,
+        ticks,
+        _signals(table, recipe),
+        _matrix(table, recipe, recipe.exog) if recipe.exog else None,
+        _covariates(table, recipe) if recipe.covariates else None,
+        labelling.encode(table, recipe.labels, recipe.classes) if recipe.labels else None,
+    )
+    series = [
+        replace(whole[rows[np.argsort(whole.rows[rows], kind="stable")]], name=name)
+        for name, rows in groups.items()
+    ]
+    series.sort(key=lambda one: one.rows[0])
+    frame = pl.DataFrame(index)[order] if index else pl.DataFrame()
+    recipe = replace(recipe, habits=table.reading.habits)
+    data = Data(table.source, recipe, frame, None if times is None else frame[:, -1], series)
+    return _by_column(data) if recipe.each == "column" else data
+
+
+def _without_remarks(table: Table, recipe: Recipe) -> Table:
+    """Drop rows that have no time and no value: blank, but for a remark in another column."""
+    if not recipe.time:
+        return table
+    used = [table.require(name) for name in (*recipe.time, *recipe.inputs)]
+    filled = pl.DataFrame([table.frame[name].is_not_null() for name in set(used)]).max_horizontal()
+    if filled.all() or not filled.any():
+        return table
+    return table.rows(filled.arg_true().to_numpy())
+
+
+def _by_column(data: Data) -> Data:
+    """Make each signal a series of its own, as if the file were in long form."""
+    if len(data.series) > 1:
+        raise ValueError(
+            f"This model has one fit per column, so {data.source} must hold one sequence."
+        )
+    (whole,), names = data.series, data.recipe.signals
+    again = np.repeat(np.arange(len(whole)), len(names))
+    columns = [pl.Series("column", names).gather(np.arange(len(again)) % len(names))]
+    columns += [column[again] for column in data.index]
+    series = [
+        replace(whole, name=name, rows=whole.rows * len(names) + at, values=whole.values[:, [at]])
+        for at, name in enumerate(names)
+    ]
+    times = None if data.times is None else data.times[again]
+    return replace(data, index=pl.DataFrame(columns), times=times, series=series)
+
+
+def _matrix(table: Table, recipe: Recipe, names: Sequence[str]) -> np.ndarray:
+    values = np.column_stack([table.numbers(name) for name in names])
+    values[np.isin(values, recipe.missing)] = np.nan
+    return values
+
+
+def _signals(table: Table, recipe: Recipe) -> np.ndarray:
+    values = _matrix(table, recipe, recipe.signals)
+    if recipe.transform == "log-return":
+        for row, column in np.argwhere(values <= 0)[:1]:
+            raise table.error(recipe.signals[column], row, "has no logarithm; use --transform diff")
+    return values
+
+
+def _covariates(table: Table, recipe: Recipe) -> np.ndarray:
+    values = _matrix(table, recipe, recipe.covariates)
+    for row, column in np.argwhere(np.isnan(values))[:1]:
+        raise table.error(
+            recipe.covariates[column], row, "is missing, which a covariate may not be"
+        )
+    return values
+
+
+def _sequence_names(table: Table, name: str) -> pl.Series:
+    words = table.words(name)
+    for row in words.is_null().arg_true().head(1):
+        raise table.error(name, row, "leaves the row without a sequence; fill it in")
+    labelling.refuse_slips(table, name, words)
+    return words.alias(name)
+
+
+def _group(names: pl.Series) -> dict[str, np.ndarray]:
+    grouped = names.to_frame("name").with_row_index("row").group_by("name", maintain_order=True)
+    names, rows = grouped.agg("row")
+    ends = rows.list.len().cum_sum().to_numpy()
+    return dict(zip(names, np.split(rows.explode().to_numpy().astype(int), ends[:-1]), strict=True))
+
+
+def _times(table: Table, names: Sequence[str], streamed: bool) -> pl.Series:
+    times = table.times(names)
+    naive = times.dtype == pl.Datetime("us") and len(times) > 1 and not streamed
+    if naive and (times.to_physical() % 86_400_000_000 == 0).all():
+        times = times.cast(pl.Date)  # workbooks and pandas keep a date as its midnight
+    in_parts = len(names) > 1 and words_of(names[0]) == "year"
+    return times.alias("date" if in_parts or is_unnamed(names[0]) else names[0])
+
+
+def _time_order(
+    table: Table, name: str, ticks: np.ndarray, groups: dict[str, np.ndarray], strict: bool
+) -> np.ndarray:
+    """The file's order, or its reverse, or failing both each sequence sorted in its places."""
+    order = np.arange(len(ticks))
+    unsorted = [rows for rows in groups.values() if (np.diff(ticks[rows]) <= 0).any()]
+    for rows in unsorted:
+        order[rows] = by_time = rows[np.argsort(ticks[rows], kind="stable")]
+        if len(twins := np.flatnonzero(np.diff(ticks[by_time]) == 0)):
+            twin = twins[np.argmin(by_time[twins + 1])]
+            ids = [own for own in table.frame.columns if suggests(own) == "id"]
+            raise table.error(
+                name,
+                by_time[twin + 1],
+                f"repeats the time on line {table.lines[by_time[twin]]}; remove one, or pass "
+                f"--sequence {ids[0] if ids and len(groups) == 1 else 'COLUMN'} if the file "
+                "holds several series, or --time none to keep its order",
+            )
+    if not unsorted:
+        return order
+    late = unsorted[0][1 + np.argmax(np.diff(ticks[unsorted[0]]) < 0)]
+    if strict:
+        raise table.error(
+            name,
+            late,
+            "is earlier than the row before; put the oldest row first, or pass --time none",
+        )
+    if all((np.diff(ticks[rows]) < 0).all() for rows in groups.values()):
+        table.reading.note("The newest row is first, so the file is read from the bottom up.")
+        return np.arange(len(ticks))[::-1]
+    table.reading.note(f"Line {table.lines[late]} is out of order, so rows are sorted by time.")
+    return order

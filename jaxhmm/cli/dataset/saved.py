@@ -1,0 +1,118 @@
+"""Model files as the command line writes them: the model, its recipe and its summary."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxhmm.cli.dataset.data import Data, Series
+from jaxhmm.cli.dataset.recipe import Recipe
+from jaxhmm.cli.dataset.roles import describe
+from jaxhmm.cli.messages import listed
+
+
+@dataclass(frozen=True)
+class Saved:
+    model: Any
+    recipe: Recipe
+    summary: str
+    restrictions: dict[str, str] = field(default_factory=dict)  # --switching and --fixed
+
+    def save(self, path: Path) -> None:
+        from jaxhmm.storage import save
+
+        metadata = {"summary": self.summary, "restrictions": self.restrictions}
+        save(path, self.model, metadata | {"recipe": self.recipe.to_json()})
+
+    def describe(self) -> str:
+        recipe = self.recipe
+        lines = [describe(recipe)] if recipe.signals else []
+        if recipe.missing:
+            lines.append(f"Missing: {', '.join(f'{code:g}' for code in recipe.missing)}.")
+        if recipe.transform:
+            lines.append(f"Transform: {recipe.transform}.")
+        if recipe.standardize:
+            lines.append("Each sequence is standardised by itself.")
+        if recipe.classes:
+            names = (f"p_{regime} {name!r}" for regime, name in enumerate(recipe.classes))
+            lines.append(f"Regimes: {', '.join(names)}.")
+        return "\n".join([*lines, self.summary])
+
+    def model_for(self, series: Series, data: Data) -> Any:
+        """The model, or this series' own after `fit --each`."""
+        members = self.recipe.members
+        if not self.recipe.each:
+            return self.model
+        if self.recipe.each == "column":
+            at = data.recipe.signals.index(series.name)
+        elif series.name in members:
+            at = members.index(series.name)
+        else:
+            raise ValueError(
+                f"There is a model for each of the sequences {listed(members)}, but none for "
+                + (f"{series.name!r}." if series.name else "rows without one: pass --sequence.")
+            )
+        return self.model.member(at)
+
+    def check_width(self, data: Data) -> None:
+        """A model saved from Python may not know its columns' names."""
+        signals = data.recipe.signals
+        if not self.recipe.signals and len(signals) != self.model.n_channels:
+            raise ValueError(
+                f"The model takes {self.model.n_channels} column(s), but {data.source} offers "
+                f"{listed(signals)}: pick with --columns."
+            )
+
+
+def load_model(path: Path) -> Saved:
+    """Open a model from `jaxhmm fit` or from `jaxhmm.save`."""
+    path.stat()  # a wrong name is refused without the wait for JAX
+    from jaxhmm.core.model import Model
+    from jaxhmm.storage import load_with_metadata
+
+    model, metadata = load_with_metadata(path)
+    if not isinstance(model, Model):
+        raise ValueError(f"{path} holds a filter's state, not a model: it goes after --state.")
+    if "recipe" in metadata:
+        recipe = Recipe.from_json(metadata["recipe"])
+    elif model.batch_shape:
+        raise ValueError(f"{path} holds a batch of models with no names: save one of them.")
+    else:
+        recipe = Recipe(
+            signals=model.columns or (),
+            exog=model.exog_columns or (),
+            covariates=model.covariate_columns or (),
+        )
+    recipe = replace(recipe, classes=model.regime_names or ())
+    return Saved(
+        model, recipe, metadata.get("summary") or repr(model), metadata.get("restrictions", {})
+    )
+
+
+def side_inputs(series: Series) -> dict[str, np.ndarray]:
+    """The keyword arguments that every verb takes beside the signals."""
+    inputs = {"exog": series.exog, "covariates": series.covariates, "labels": series.labels}
+    return {name: array for name, array in inputs.items() if array is not None}
+
+
+def key_from(seed: int | None) -> Any:
+    import jax
+
+    return None if seed is None else jax.random.key(seed)
+
+
+@contextmanager
+def naming_lines(series: Series, data: Data) -> Iterator[None]:
+    """Where the library names a row of the series, name the line of the file instead."""
+    try:
+        yield
+    except ValueError as error:
+        found = re.match(r"Row (\d+)", str(error))
+        if not found:
+            raise
+        line = series.lines[int(found[1])]
+        raise ValueError(f"Line {line} of {data.source}{str(error)[found.end() :]}") from None

@@ -1,0 +1,1 @@
+"""What the command sets for its own process."""

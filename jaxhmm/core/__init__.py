@@ -1,0 +1,1 @@
+"""Parameters, results and the verbs, written once for all engines."""

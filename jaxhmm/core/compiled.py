@@ -1,0 +1,269 @@
+"""The compiled passes: an engine's maths for one series, checked and mapped over a batch."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.backend import sharding, traces, xla
+from jaxhmm.backend.numerics import blank_if, blank_in_place, cast_floats, float_dtype, if_any
+from jaxhmm.core import status as checks
+from jaxhmm.core.engine import Belief, Engine, Estimate, Length
+from jaxhmm.core.results import Posterior, State
+from jaxhmm.inputs.series import Names, Rows
+
+Task = Callable[[Any, Belief, Rows, Length, Array], tuple[Belief, Estimate]]
+"""A verb's work on one series. It is hashed, so use functions and frozen dataclasses."""
+
+
+class Sizes(NamedTuple):
+    """The widths of a model's input and output."""
+
+    regimes: int
+    channels: int
+    exog: int = 0
+    covariates: int = 0
+    log_table: bool = False  # `y` holds log-likelihoods, so it may hold -inf
+    order: int = 0  # if the engine can forecast through a gap: the lags that it needs before it
+    light: bool = False  # a row takes so little work that only whole series are worth a core
+    small_steps: bool = False  # even for one series, no operation is worth splitting
+
+
+class Plan:
+    """All of a model but its arrays. Made once, since flattening costs more than a short pass."""
+
+    def __init__(self, model: Any) -> None:
+        leaves, self.structure = jax.tree.flatten(model)
+        numeric = [isinstance(leaf, Array | np.ndarray | np.generic | float) for leaf in leaves]
+        self.constants = tuple((i, leaf) for i, leaf in enumerate(leaves) if not numeric[i])
+        self.batch_shape: tuple[int, ...] = model.batch_shape
+        arrays = self.arrays_of(model)
+        rank = len(self.batch_shape)
+        one = [jax.ShapeDtypeStruct(np.shape(array)[rank:], np.float32) for array in arrays]
+        self.sizes: Sizes = (self.model(one) if rank else model).sizes()
+        self.names: Names = model.names
+        self.hint: Hashable = model.hint()
+        self._identity = (self.structure, self.constants, self.batch_shape, self.sizes, self.hint)
+        self._hash = hash(self._identity)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hash": None}  # a hash differs from one process to the next
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _hash=hash(state["_identity"]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._identity == other._identity
+
+    def arrays_of(self, model: Any) -> list[Any]:
+        constant = dict(self.constants)
+        return [leaf for i, leaf in enumerate(jax.tree.leaves(model)) if i not in constant]
+
+    def model(self, arrays: list[Any]) -> Any:
+        leaves = list(arrays)
+        for position, constant in self.constants:
+            leaves.insert(position, constant)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def engine(self, arrays: list[Any]) -> Engine:
+        return self.model(cast_floats(arrays)).engine(self.hint)
+
+
+def _over_batch(function: Callable, operands: list[Any], shapes: list[tuple[int, ...]]) -> Any:
+    """Map `function` over the operands' batch shapes, which are aligned at their last axis."""
+    batch = max(shapes, key=len)
+    for shape in shapes:
+        if shape != batch[len(batch) - len(shape) :]:
+            raise ValueError(
+                f"A batch of shape {shape} cannot pair with one of shape {batch}; "
+                "the model, the state and the data must each be single or share their batch."
+            )
+    for rank in range(1, len(batch) + 1):
+        function = jax.vmap(function, [0 if len(shape) >= rank else None for shape in shapes])
+    return sharding.on_each_device(function, operands, shapes)
+
+
+def _keys(key: Array | None, shape: tuple[int, ...], numbers: Array | None = None) -> Array:
+    """One key for each series: the caller's if there is one series, else folded by its number."""
+    key = jax.random.key(0) if key is None else key
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if not shape:
+        return key
+    numbers = jnp.arange(np.prod(shape)) if numbers is None else numbers
+    return jax.vmap(partial(jax.random.fold_in, key))(numbers).reshape(shape)
+
+
+def _fresh(plan: Plan, engine: Engine, key: Array) -> State:
+    zeros = partial(jnp.zeros, dtype=jnp.int32)
+    return State(engine.init(key), zeros(()), zeros(plan.sizes.channels))
+
+
+def _resumed(plan: Plan, engine: Engine, state: State | None, key: Array) -> State:
+    if state is None:
+        return _fresh(plan, engine, key)
+    expected = jax.eval_shape(lambda: _fresh(plan, engine, key))
+    (leaves, structure), (wanted, wanted_structure) = map(jax.tree.flatten, (state, expected))
+    if structure != wanted_structure or [a.shape for a in leaves] != [a.shape for a in wanted]:  # type: ignore[operator]
+        raise ValueError(
+            "`state` comes from a model of another kind or size; start again from `model.init()`."
+        )
+    return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), state, expected)
+
+
+def as_floats(rows: Rows) -> Rows:
+    values = (None if array is None else array.astype(float_dtype()) for array in rows[:3])
+    return Rows(*values, rows.labels)  # type: ignore[call-arg]
+
+
+def _checked(
+    plan: Plan, task: Task, engine: Engine, state: State, rows: Rows, length: Any, key: Array
+) -> Posterior:
+    padded, length = length is not None, jnp.int32(len(rows.y)) if length is None else length
+    belief, (probs, terms, extras) = task(engine, state.belief, rows, length, key)
+    if terms.ndim and padded:
+        terms = jnp.where(jnp.arange(len(terms)) < length, terms, 0)
+    total = jnp.sum(terms)
+    broken = ~jnp.isfinite(total)
+    impossible = if_any(broken, lambda: jnp.any(terms == -jnp.inf), lambda: broken)
+    unresolved, noise = state.unresolved, engine.noise()
+    if noise is not None:
+        unresolved = checks.count_unresolved(unresolved, rows.y, length, noise)
+    telltale = total if engine.shows_infinity else None
+    screened = checks.screen(rows, plan.sizes.regimes, plan.sizes.log_table, telltale)
+    status = checks.judge(screened, unresolved, impossible, total)
+    status = jnp.where(state.status != 0, state.status, status)
+    failed = status != 0
+    total = jnp.where(status == checks.Status.IMPOSSIBLE.value, -jnp.inf, blank_if(failed, total))
+    blank = blank_in_place if len(rows.y) > 1 else blank_if
+    probs, extras = jax.tree.map(partial(blank, failed), (probs, extras or {}))
+    after = None if belief is None else State(belief, status, unresolved)
+    per_row: Any = terms if terms.ndim else None
+    return Posterior(probs, total, per_row, status, after, extras, plan.names.regime_names)
+
+
+def _effort(plan: Plan, task: Task, arrays: Any, state: Any, rows: Rows, *_: Any) -> xla.Effort:
+    whole = plan.sizes.light if rows.y.ndim > 2 else plan.sizes.small_steps
+    return xla.UNSPLIT if whole else xla.WIDE
+
+
+@traces.kept(2, _effort)
+def run(
+    plan: Plan,
+    task: Task,
+    arrays: list[Any],
+    state: State | None,
+    rows: Rows,
+    lengths: Array | None,
+    key: Array | None,
+    numbers: Array | None = None,
+) -> Posterior:
+    """Do `task` on each series. `numbers` are the series' places in their list."""
+
+    def one(arrays: list[Any], state: Any, rows: Rows, length: Any, key: Array) -> Posterior:
+        engine = plan.engine(arrays)
+        state = _resumed(plan, engine, state, key)
+        return _checked(plan, task, engine, state, as_floats(rows), length, key)
+
+    rows = rows.with_channels()
+    shapes = [plan.batch_shape, () if state is None else state.status.shape, rows.y.shape[:-2]]
+    batch = max(shapes, key=len)
+    operands = [arrays, state, rows, lengths, _keys(key, batch, numbers)]
+    return _over_batch(one, operands, [*shapes, np.shape(lengths), batch])  # type: ignore[arg-type]
+
+
+def filter_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
+    return engine.filter(belief, rows, length)
+
+
+def smooth_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
+    return engine.smooth(belief, rows, length)
+
+
+def likelihood_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
+    return None, (None, engine.log_likelihood(belief, rows, length), None)
+
+
+def _step_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
+    return engine.step(belief, jax.tree.map(lambda array: array[0], rows))
+
+
+@partial(jax.jit, static_argnums=0)
+def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
+    """Absorb one row of each series."""
+    batch = state.status.shape
+
+    def as_series(role: str, array: Any, width: int) -> Any:
+        if array is None:
+            return None
+        if array.shape != (*batch, width) and (width, array.shape) != (1, batch):
+            raise ValueError(
+                f"`{role}` has shape {array.shape}, but this model and state take "
+                f"{(*batch, width)}: one row at a time."
+            )
+        return array.reshape(*batch, 1, width)
+
+    roles = ("row", "exog", "covariates", "labels")
+    rows = Rows(*map(as_series, roles, row, (*plan.sizes[1:4], 1)))
+    rows = rows._replace(labels=None if row.labels is None else rows.labels[..., 0])
+    result = run(plan, _step_task, arrays, state, rows, None, None)
+    return result.state, result.probs
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def init(plan: Plan, batch: tuple[int, ...], arrays: list[Any], key: Array | None) -> State:
+    batch = max(batch, plan.batch_shape, key=len)
+
+    def one(arrays: list[Any], key: Array) -> State:
+        return _fresh(plan, plan.engine(arrays), key)
+
+    return _over_batch(one, [arrays, _keys(key, batch)], [plan.batch_shape, batch])
+
+
+@partial(jax.jit, static_argnums=0)
+def sample(plan: Plan, arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
+    shapes = [plan.batch_shape, future.y.shape[:-2]]
+    batch = max(shapes, key=len)
+
+    def one(arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
+        return plan.engine(arrays).sample(key, as_floats(future))
+
+    return _over_batch(one, [arrays, future, _keys(key, batch)], [*shapes, batch])
+
+
+@traces.kept(1)
+def forecast(
+    plan: Plan, arrays: list[Any], state: State, future: Rows, key: Array | None, levels: Any = None
+) -> Any:
+    """Probabilities, means and variances ahead, and the status; or quantiles at `levels`."""
+
+    def one(arrays: list[Any], state: State, future: Rows, key: Array) -> Any:
+        engine, future = plan.engine(arrays), as_floats(future)
+        belief = _resumed(plan, engine, state, key).belief
+        status = jnp.maximum(state.status, checks.screen(future, plan.sizes.regimes, False))
+        if levels is None:
+            found = engine.moments(belief, future, key)
+            if found[1] is not None:
+                lost = (status == 0) & jnp.isnan(found[1]).any()
+                status = jnp.where(lost, checks.Status.MISSING_LAGS.value, status)
+            return *jax.tree.map(partial(blank_if, status != 0), found), status
+        quantiles = engine.simulate(belief, future, key, partial(_quantiles, levels=levels))[1]
+        return blank_if(status != 0, quantiles)
+
+    shapes = [plan.batch_shape, state.status.shape, future.y.shape[:-2]]
+    batch = max(shapes, key=len)
+    # One series at a time where paths are drawn: each needs megabytes.
+    one = one if levels is None else jax.custom_batching.sequential_vmap(one)
+    return _over_batch(one, [arrays, state, future, _keys(key, batch)], [*shapes, batch])
+
+
+def _quantiles(draws: Array, levels: Array) -> Array:
+    # Always one of the draws, so that a quantile of counts is a count.
+    return jnp.quantile(draws, levels, axis=0, method="nearest")

@@ -1,0 +1,132 @@
+"""Blocks, and the fields on which they declare their parameters."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, Self, dataclass_transform
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxhmm.backend.numerics import is_traced, to_float_array
+from jaxhmm.core.constraints import Constraint, real
+
+LARGEST_PRINTED = 64
+
+
+def parameter(constraint: Constraint = real, *, trainable: bool = True, **field: Any) -> Any:
+    """Declare a field that holds a float array inside `constraint`, or `None`.
+
+    With `trainable=False`, `tune` leaves it alone unless it is named.
+    """
+
+    def convert(value: Any) -> Any:
+        try:
+            return None if value is None else to_float_array(value)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"A parameter must be a regular array of numbers: {error}") from None
+
+    metadata = {"constraint": constraint, "trainable": trainable}
+    return eqx.field(converter=convert, metadata=metadata, **field)
+
+
+def static(**field: Any) -> Any:
+    """Declare a size, a name or an option: part of the structure, not a leaf."""
+    return eqx.field(static=True, converter=_hashable, **field)
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
+
+
+class derived:
+    """Like `property`, but a subclass may replace it with a field."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self.compute(instance)
+
+
+@dataclass_transform(field_specifiers=(parameter, static, eqx.field))
+class Block(eqx.Module):
+    """A frozen pytree that checks its parameters, prints them, and can be saved."""
+
+    # equinox would wrap each method in a new module. That is slower than filtering a row, and it
+    # does not hash, so `jax.jit(model.filter)` would fail.
+    __getattribute__ = object.__getattribute__
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Or the dataclass machinery would give each subclass a repr with no values.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __check_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if "constraint" in field.metadata and value is not None and not is_traced(value):
+                field.metadata["constraint"].check(field.name, np.asarray(value))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. Nothing is converted or checked."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if unknown := changes.keys() - values.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
+        return assemble(type(self), values | changes)
+
+    def refreshed(self) -> Self:
+        """This block with anything that it caches brought up to date with its parameters."""
+        return self
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        parts = [f"{name}={_show(value)}" for name, value in values.items() if value is not None]
+        line = f"{type(self).__name__}({', '.join(parts)})"
+        if len(line) <= 80 and "\n" not in line:
+            return line
+        body = "".join(f"\n{part}," for part in parts).replace("\n", "\n    ")
+        return f"{type(self).__name__}({body}\n)"
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python integer, or an error that names it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_shape(name: str, value: Any, meaning: str, *allowed: tuple[int, ...]) -> None:
+    """Refuse a parameter that is given with none of the `allowed` shapes."""
+    if value is not None and value.shape not in allowed:
+        shapes = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"`{name}` has shape {value.shape}, but must be {shapes}: {meaning}.")
+
+
+def check_all(block: Block) -> None:
+    """Run the checks of a constructor on a block that was made without one."""
+    for kind in type(block).__mro__:
+        if "__check_init__" in vars(kind):
+            kind.__check_init__(block)  # type: ignore[attr-defined]
+
+
+def assemble(kind: type[Any], values: dict[str, Any]) -> Any:
+    """Make a block straight from its fields, as unflattening a pytree does."""
+    block = object.__new__(kind)
+    for name, value in values.items():
+        object.__setattr__(block, name, value)
+    return block
+
+
+def _show(value: Any) -> str:
+    if not isinstance(value, jax.Array | np.ndarray):
+        return repr(value) if isinstance(value, Block) else eqx.tree_pformat(value)
+    if is_traced(value) or value.size > LARGEST_PRINTED:
+        return f"<{value.dtype} array of shape {value.shape}>"
+    digits: Any = {"float_kind": "{:.5g}".format}
+    text = np.array2string(np.asarray(value), separator=", ", formatter=digits)
+    return " ".join(text.split())

@@ -1,0 +1,1 @@
+"""Fitting the switching Gaussian-process state-space model."""

@@ -1,0 +1,1 @@
+"""The three engines. Nothing here fits a model."""

@@ -1,0 +1,89 @@
+"""A smoother for streams: each answer waits for a fixed number of later rows."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.backend.numerics import total
+from jaxhmm.core.compiled import Sizes
+from jaxhmm.core.engine import Engine, Estimate, Length
+from jaxhmm.core.model import Model
+from jaxhmm.core.parameters import Block, check_count, static
+from jaxhmm.emissions.window import pushed
+from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
+from jaxhmm.inference.exact.forward_backward.semirings import Logs
+from jaxhmm.inputs.series import Rows
+
+
+class LaggedBelief(Block):
+    now: ExactBelief
+    log_laws: Float[Array, "lag states"]  # the filtered laws of the rows before, newest first
+    covariates: Float[Array, "lag covariates"]  # those of the moves out of these rows
+    waiting: Array  # how many of them are real
+
+
+class LaggedEngine(Engine):
+    exact: ExactEngine
+    lag: int = eqx.field(static=True)
+
+    def init(self, key: Array) -> LaggedBelief:
+        now = self.exact.init(key)
+        log_laws = jnp.zeros((self.lag, len(now.log_probs)))
+        covariates = jnp.zeros((self.lag, self.exact.chain.n_covariates))
+        return LaggedBelief(now, log_laws, covariates, jnp.zeros((), jnp.int32))
+
+    def step(self, belief: LaggedBelief, row: Rows) -> tuple[LaggedBelief, Estimate]:
+        logs = Logs(self.exact.graph)
+        now, estimate = self.exact.step(belief.now, row)
+        given = jnp.zeros(0) if row.covariates is None else row.covariates
+        log_laws = pushed(belief.log_laws, belief.now.log_probs)
+        covariates = pushed(belief.covariates, given)
+        waiting = jnp.minimum(belief.waiting + belief.now.started, self.lag)
+
+        def look_back(later: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            moves = self.exact.log_moves(row._replace(covariates=item[1] if given.size else None))
+            earlier = logs.look_back(later, item[0][:, None], moves, False)
+            return jnp.where(item[2], earlier, later), None
+
+        items = (log_laws, covariates, jnp.arange(self.lag) < waiting)
+        smoothed = jax.lax.scan(look_back, now.log_probs[:, None], items)[0][:, 0]
+        probs = logs.graph.to_regimes(jnp.exp(smoothed), total)
+        return LaggedBelief(now, log_laws, covariates, waiting), estimate._replace(probs=probs)
+
+    def smooth(self, belief: LaggedBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
+        return None, self.exact.smooth(belief.now, rows, length)[1]
+
+    def noise(self) -> Array | None:
+        return self.exact.noise()
+
+    def moments(self, belief: LaggedBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
+        return self.exact.moments(belief.now, future, key)
+
+    def simulate(self, belief: LaggedBelief, future: Rows, key: Array, summarise: Any) -> tuple:
+        return self.exact.simulate(belief.now, future, key, summarise)
+
+
+class FixedLag(Model):
+    """After row t, `step` and `filter` give the law of row t - lag (at first, of row 0)."""
+
+    model: Any
+    lag: int = static()
+
+    def __check_init__(self) -> None:
+        check_count("lag", self.lag, least=0)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.model.batch_shape
+
+    def sizes(self) -> Sizes:
+        return self.model.sizes()
+
+    def hint(self) -> Any:
+        return self.model.hint()
+
+    def engine(self, hint: Any) -> LaggedEngine:
+        return LaggedEngine(self.model.engine(hint), self.lag)

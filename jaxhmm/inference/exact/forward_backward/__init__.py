@@ -1,0 +1,1 @@
+"""The forward and backward recursions: their semirings, and their schedules."""

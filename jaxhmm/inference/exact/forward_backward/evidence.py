@@ -1,0 +1,153 @@
+"""What the recursions read: each tile's moves and evidence, with its lanes on the last axis."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.backend import xla
+from jaxhmm.chains.base import Chain
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.window import Window, stack_or_empty
+from jaxhmm.inference.exact.forward_backward.semirings import Logs
+from jaxhmm.inference.exact.forward_backward.tiling import Layout, Tile
+from jaxhmm.inputs.series import BLANK, Rows
+
+
+class Problem(NamedTuple):
+    """What the recursions need, for one series or with a leading axis of series."""
+
+    chain: Chain
+    emission: Emission
+    rows: Rows
+    history: Float[Array, "order channels"]
+    log_prior: Float[Array, " states"]  # of row 0
+    length: Array
+
+
+def log_moves_of(chain: Chain, arithmetic: Logs, covariates: Array | None) -> Array:
+    """The chain's moves from each hidden state, which the emission may have made more of."""
+    return arithmetic.graph.to_states(chain.log_moves(covariates))
+
+
+@dataclasses.dataclass
+class Feed:
+    problem: Problem
+    arithmetic: Logs
+    layout: Layout
+    own_chains: bool  # whether each series has its own, or all share one
+    own_emissions: bool
+    hints: bool  # whether to give XLA's CPU compiler its hints
+
+    def _cut(self, array: Float[Array, "series length columns"], fill: Any) -> Array:
+        """(lanes, span * columns). XLA vectorises only the last axis, so a short one is merged."""
+        layout, flat = self.layout, array.reshape(len(array), -1)
+        if spare := layout.chunks * layout.span * array.shape[-1] - flat.shape[1]:
+            flat = self._apart(
+                partial(jnp.pad, pad_width=((0, 0), (0, spare)), constant_values=fill), flat
+            )
+        return flat.reshape(layout.lanes, -1)
+
+    def _read(self, tile: Tile, array: Array, extra: int = 0) -> Float[Array, "columns cells"]:
+        """A tile of what `_cut` gave, and `extra` more rows, as (columns, rows * width)."""
+        layout = self.layout
+        columns = array.shape[1] // (layout.span + extra)
+
+        def read(array: Array, lane: Array, block: Array) -> Array:
+            return Tile(layout, lane, block).read(array, columns, extra)
+
+        def transposed(piece: Array) -> Array:
+            return piece.reshape(layout.width, -1, columns).T.ravel()
+
+        if layout.width == 1:
+            return transposed(read(array, *tile[1:3])).reshape(columns, -1)
+        # First into the cache, and then flat, or XLA would only relabel the axes.
+        return self._apart(transposed, self._apart(read, array, *tile[1:3])).reshape(columns, -1)
+
+    def _apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return (xla.apart(function) if self.hints else function)(*arguments)
+
+    def _over_lanes(
+        self, function: Callable, block: Any, own: bool, tile: Tile, data: Any
+    ) -> Array:
+        """`function(block, data)`, where each array ends in an axis of rows * width."""
+
+        if not own:
+            return function(block, data)
+        arrays, rest = eqx.partition(block, eqx.is_array)
+        each = jax.vmap(lambda a, d: function(eqx.combine(a, rest), d), (0, -1), -1)
+        found = each(jax.tree.map(tile.of_lanes, arrays), jax.tree.map(self._by_lane, data))
+        return found.reshape(*found.shape[:-2], -1)
+
+    def _by_lane(self, array: Array) -> Array:
+        return array.reshape(*array.shape[:-1], self.layout.rows, self.layout.width)
+
+    def _in_lanes(self, block: Any, own: bool) -> Any:
+        def repeat(leaf: Any) -> Any:
+            return self.layout.per_lane(leaf) if own and eqx.is_array(leaf) else leaf
+
+        return jax.tree.map(repeat, block)
+
+    @cached_property
+    def moves(self) -> Callable[[Tile], Array]:
+        """A tile's moves out of each row: (S, K, rows, width), or (S, K, width or 1) if fixed."""
+        arithmetic, covariates = self.arithmetic, self.problem.rows.covariates
+        chain, own = self._in_lanes(self.problem.chain, self.own_chains), self.own_chains
+
+        def encoded(chain: Chain, covariates: Array | None = None) -> Array:
+            return arithmetic.encode(log_moves_of(chain, arithmetic, covariates))
+
+        if covariates is not None:
+            ahead = self._cut(covariates[:, 1:], BLANK.covariates)
+            return lambda tile: self._by_lane(
+                self._over_lanes(encoded, chain, own, tile, self._read(tile, ahead))
+            )
+        if own:
+            each = jax.vmap(encoded, out_axes=-1)(chain)[:, :, 0]
+            return lambda tile: tile.of_lanes(each, 2)
+        shared = encoded(chain)
+        return lambda tile: shared
+
+    def _tables(self) -> Callable[[Tile], Array]:
+        """A tile's log evidence: (S, rows * width)."""
+        layout, graph, rows = self.layout, self.arithmetic.graph, self.problem.rows
+        prepare = eqx.filter_vmap(_prepared) if self.own_emissions else _prepared
+        emission = self._in_lanes(prepare(self.problem.emission), self.own_emissions)
+        y = self._cut(rows.y, BLANK.y)
+        exog = None if rows.exog is None else self._cut(rows.exog, BLANK.exog)
+        labels = None if rows.labels is None else self._cut(rows.labels[..., None], BLANK.labels)
+        if order := self.problem.history.shape[1]:
+            before = self.problem.history[:, ::-1].reshape(layout.series, 1, -1)
+            if layout.chunks > 1:
+                tails = y[:, -before.shape[2] :].reshape(layout.series, layout.chunks, -1)
+                before = jnp.concatenate([before, tails[:, :-1]], 1)
+            y = self._apart(jnp.hstack, [before.reshape(layout.lanes, -1), y])
+
+        def table(tile: Tile) -> Array:
+            values, cells = self._read(tile, y, order), layout.rows * layout.width
+            starts = range(order * layout.width, -1, -layout.width)
+            now, *lags = (values[:, start : start + cells] for start in starts)
+            given = stack_or_empty([], now[0]) if exog is None else self._read(tile, exog)
+            window = Window.masking(now, stack_or_empty(lags, now), given)
+            logs = self._over_lanes(_log_table, emission, self.own_emissions, tile, window)
+            logs = graph.to_states(logs)
+            if labels is None:
+                return logs
+            known, regimes = self._read(tile, labels), np.arange(graph.states) // graph.width
+            return jnp.where((known < 0) | (known == regimes[:, None]), logs, -np.inf)
+
+        return table
+
+
+def _prepared(emission: Emission) -> Any:
+    return emission.prepared()
+
+
+def _log_table(emission: Any, window: Window) -> Array:
+    return emission.log_table(window)

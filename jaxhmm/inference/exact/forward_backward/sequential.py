@@ -1,0 +1,300 @@
+"""The forward and backward passes over a batch of series, tile by tile."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxhmm.backend import xla
+from jaxhmm.backend.numerics import UNROLLED, float_dtype, larger, matmul, quick_log, total
+from jaxhmm.inference.exact.forward_backward.evidence import Feed
+from jaxhmm.inference.exact.forward_backward.semirings import (
+    LARGEST_SLICED,
+    MOST_COMPARED,
+    BestPath,
+    Logs,
+    Scaled,
+)
+from jaxhmm.inference.exact.forward_backward.tiling import Pass, Tile, sweep
+
+# Two messages have met when they agree to this many roundings.
+MEETING = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-42}
+# More lanes than this gain nothing, and their rows no longer transpose within the cache.
+WIDEST_KERNEL = 64
+FOLDS = 8
+ROW_BY_ROW = ("terms", "filtered", "log_states", "smoothed", "weights", "pairs", "path")
+BACKWARD = {"smoothed", "weights", "counts", "pairs", "first", "path"}
+
+
+@dataclasses.dataclass
+class Sweeps(Feed):
+    """Compute `wanted`, which may hold these (for each series):
+
+    total       the log-likelihood
+    terms       (T,) its term for each row
+    filtered    (T, K) probabilities; `log_states` (T, S) their logs for each hidden state
+    final       (S,) the last row of `log_states`
+    smoothed    (T, K) probabilities; `weights` the same for each row of the emission's table
+    first       (S,) the smoothed law of row 0's hidden state
+    pairs       (T, K, K) the probability of each move out of each row
+    counts      (S, K) the expected number of moves out of each hidden state
+    path        (T,) the regimes on the best path, if the arithmetic is `BestPath`
+    """
+
+    wanted: frozenset[str]
+
+    def run(self) -> dict[str, Array]:
+        if (
+            "counts" in self.wanted
+            and isinstance(self.arithmetic, Scaled)
+            and self.arithmetic.graph.regimes > LARGEST_SLICED
+        ):
+            return self._run_with_matrix_counts()
+        layout, length = self.layout, self.problem.rows.y.shape[1]
+        passes, names = [self._forward()], sorted(self.wanted)
+        if self.wanted & BACKWARD:
+            passes, names = [*passes, self._backward()], [*names, "scratch"]
+        found = sweep(layout, passes, self._buffers(names), self.remaining, self._met)
+
+        def by_series(name: str, buffer: Array) -> Array:
+            if name in ROW_BY_ROW:
+                return layout.join(buffer, length)
+            slots = jnp.moveaxis(buffer, -1, 0).reshape(layout.series, -1, *buffer.shape[1:-1])
+            if name == "final":
+                return slots[jnp.arange(layout.series), (self.problem.length - 1) // layout.rows]
+            return slots[:, 0] if name == "first" else slots.sum(1)
+
+        return {name: by_series(name, found[name]) for name in self.wanted}
+
+    def _run_with_matrix_counts(self) -> dict[str, Array]:
+        """Two matrix products over the rows, in place of a product for each row and move."""
+        wanted = self.wanted - {"counts"} | {"filtered", "weights"}
+        found = dataclasses.replace(self, wanted=wanted).run()
+        moves = self.problem.chain.transition  # type: ignore[attr-defined]
+        before, later = found["filtered"][:, :-1], found["weights"][:, 1:]
+        revisions = self.arithmetic.divide(later, matmul(before, moves))
+        found["counts"] = moves * matmul(before.mT, revisions)
+        return {name: found[name] for name in self.wanted}
+
+    @cached_property
+    def remaining(self) -> Array:
+        return self.layout.per_lane(self.problem.length) - self.layout.offsets()
+
+    def _buffers(self, names: Any) -> dict[str, Array]:
+        layout, graph = self.layout, self.arithmetic.graph
+        states, regimes = graph.states, graph.regimes
+        by_row = {
+            "filtered": (regimes,),
+            "log_states": (states,),
+            "smoothed": (regimes,),
+            "weights": (states if self.problem.emission.memory else regimes,),
+            "pairs": (regimes, regimes),
+        }
+        by_block = {
+            "total": (),
+            "final": (states,),
+            "first": (states,),
+            "counts": (states, regimes),
+        }
+
+        def shape(name: str) -> tuple[int, ...]:
+            if name in ROW_BY_ROW:
+                return (layout.lanes, layout.span, *by_row.get(name, ()))
+            if name == "scratch":
+                return (layout.groups, layout.span, states, layout.width)
+            return (layout.blocks, *by_block[name], layout.lanes)
+
+        dtypes = {"path": np.dtype(np.int32)}
+        return {name: jnp.zeros(shape(name), dtypes.get(name, float_dtype())) for name in names}
+
+    def _store(self, tile: Tile, buffers: dict, values: dict[str, Callable[[], Array]]) -> dict:
+        def store(name: str, buffer: Array) -> Array:
+            if name in ROW_BY_ROW:
+                return tile.write(buffer, values[name]())
+            if name == "scratch":
+                return tile.stash(buffer, values[name]())
+            return tile.note(buffer, values[name]())
+
+        return buffers | {name: store(name, buffers[name]) for name in values if name in buffers}
+
+    def _met(self, message: Array, earlier: Array) -> Array:
+        close = self.arithmetic.close(message, earlier, MEETING[float_dtype()])
+        # After an impossible or undefined row there is nothing left to get right.
+        return close | ~total(message > self.arithmetic.zero, jnp.logical_or)
+
+    def _scan(
+        self, step: Callable, message: Array, moves: Array, *inputs: Array, reverse: bool
+    ) -> Any:
+        """Run `step(row, message, moves, *inputs)` over a tile's rows."""
+
+        def loop(message: Array, moves: Array, *inputs: Array) -> Any:
+            def advance(carry: tuple[Any, Array], _: None) -> Any:
+                row, message = carry
+                own = _at(moves, row, 2) if moves.ndim == 4 else moves
+                message, found = step(row, message, own, *inputs)
+                return (row + (-1 if reverse else 1), message), found
+
+            rows = self.layout.rows
+            first = (np.int32(rows - 1 if reverse else 0), message)
+            (_, message), found = lax.scan(advance, first, length=rows, reverse=reverse)
+            return message, found
+
+        fits = self.layout.width <= kernel_width(self.arithmetic, self.own_chains)
+        return (xla.one_kernel(loop) if self.hints and fits else loop)(message, moves, *inputs)
+
+    def _forward(self) -> Pass:
+        arithmetic, layout = self.arithmetic, self.layout
+        tables, moves, remaining = self._tables(), self.moves, self.remaining
+        # Row 0's prior joins its evidence, since only logs can hold a prior with zeros.
+        opens = layout.offsets() == 0
+        log_prior = jnp.where(opens, layout.per_lane(self.problem.log_prior).T, 0)
+
+        def step(row: Array, prior: Array, moves: Array, evidence: Array) -> Any:
+            filtered, norm = arithmetic.absorb(prior, _at(evidence, row, 1))
+            return arithmetic.push(filtered, moves), (filtered if keeps_rows else None, norm)
+
+        def body(tile: Tile, prior: Array, buffers: dict) -> tuple[Array, dict]:
+            table = self._apart(lambda *at: tables(Tile(layout, *at)), *tile[1:3])
+            opening = jnp.where(tile.row == 0, tile.of_lanes(log_prior, 1), 0)
+            first = self._apart(lambda table, more: table[:, : layout.width] + more, table, opening)
+            table = lax.dynamic_update_slice(table, first, (0, 0))
+            peak = self._apart(_peak, table)
+            evidence = self._by_lane(
+                self._apart(lambda t, p: arithmetic.encode(t - p), table, peak)
+            )
+            prior, (filtered, norms) = self._scan(step, prior, moves(tile), evidence, reverse=False)
+            rows_left = tile.of_lanes(remaining)
+            real = tile.row + jnp.arange(layout.rows, dtype=jnp.int32)[:, None] < rows_left
+
+            def final() -> Array:
+                last = jnp.clip(rows_left - 1 - tile.row, 0, layout.rows - 1)[None, None]
+                return arithmetic.log(jnp.take_along_axis(filtered, last, 0, mode="clip")[0])
+
+            values = {
+                "total": lambda: self._sum_terms(norms.ravel(), peak, real.ravel()),
+                "terms": lambda: self._by_lane(
+                    self._apart(partial(self._terms), norms.ravel(), peak)
+                ),
+                "filtered": lambda: self._to_regimes(arithmetic.plain(filtered)),
+                "log_states": lambda: arithmetic.log(filtered),
+                "final": final,
+                "scratch": lambda: filtered,
+            }
+            return prior, self._store(tile, buffers, values)
+
+        keeps_rows = bool(self.wanted - {"total", "terms"})
+        return Pass(body, self._uninformed(), reverse=False)
+
+    def _terms(self, norms: Float[Array, " cells"], peak: Float[Array, " cells"]) -> Array:
+        quick = self.hints and isinstance(self.arithmetic, Scaled) and norms.dtype == np.float64
+        return (quick_log if quick else self.arithmetic.log)(norms) + peak
+
+    def _sum_terms(self, norms: Array, peak: Array, real: Array) -> Float[Array, " width"]:
+        """Each lane's log-likelihood of its `real` rows in this tile. Arrays are flat."""
+        arithmetic, width = self.arithmetic, self.layout.width
+        norms, peak = jnp.where(real, norms, arithmetic.one), jnp.where(real, peak, 0)
+        even = self.layout.rows // FOLDS * FOLDS * width * self.hints
+        # One `log` for as many normalisers as cannot underflow together, and sums of slices, which
+        # XLA runs several times faster than a reduction.
+        together = FOLDS if norms.dtype == np.float64 else 2
+
+        def folded(norms: Array, peak: Array) -> Array:
+            products = total(
+                norms[:even].reshape(together, FOLDS // together, -1), arithmetic.times
+            )
+            return total(arithmetic.log(products)) + total(peak[:even].reshape(FOLDS, -1))
+
+        terms = arithmetic.log(norms[even:]) + peak[even:]
+        if even:
+            terms = jnp.concatenate([self._apart(folded, norms, peak), terms])
+        return terms.reshape(-1, width).sum(0)
+
+    def _uninformed(self) -> Array:
+        shape = (self.arithmetic.graph.states, self.layout.lanes)
+        return jnp.full(shape, self.arithmetic.one, float_dtype())
+
+    def _to_regimes(self, values: Float[Array, "rows states ..."]) -> Array:
+        return self.arithmetic.graph.to_regimes(values.swapaxes(0, 1), total).swapaxes(0, 1)
+
+    def _backward(self) -> Pass:
+        arithmetic, layout, graph = self.arithmetic, self.layout, self.arithmetic.graph
+        moves, remaining = self.moves, self.remaining
+        counts_moves = bool(self.wanted & {"counts", "pairs"})
+        exact_sums = "smoothed" in self.wanted and isinstance(arithmetic, Scaled)
+
+        def step(row: Array, later: Array, moves: Array, filtered: Array, last_row: Array) -> Any:
+            filtered = _at(filtered, row, 0)
+            smoothed = arithmetic.look_back(later, filtered, moves, row >= last_row)
+            revision = arithmetic.revision(later, filtered, moves) if counts_moves else None
+            shown = (
+                arithmetic.divide(smoothed, arithmetic.add(smoothed)) if exact_sums else smoothed
+            )
+            return smoothed, (shown, revision)
+
+        def body(tile: Tile, later: Array, buffers: dict) -> tuple[Array, dict]:
+            filtered, own = tile.recall(buffers["scratch"]), moves(tile)
+            last_row = tile.of_lanes(remaining) - 1 - tile.row
+            later, (smoothed, revisions) = self._scan(
+                step, later, own, filtered, last_row, reverse=True
+            )
+            rows = jnp.arange(layout.rows, dtype=jnp.int32)[:, None, None]
+            plain = arithmetic.plain(smoothed)
+
+            def pairs() -> Array:
+                each = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own
+                ahead = arithmetic.times(each, jax.vmap(graph.spread)(revisions))
+                flows = arithmetic.plain(arithmetic.times(filtered[:, :, None], ahead))
+                return jnp.where(rows[..., None] < last_row, flows, 0)
+
+            def weights() -> Array:
+                each = plain if self.problem.emission.memory else self._to_regimes(plain)
+                return jnp.where(rows <= last_row, each, 0)
+
+            def path(smoothed: Array) -> Array:
+                regimes = (np.arange(graph.states, dtype=np.int32) // graph.width)[:, None, None]
+                chosen = jnp.where(smoothed.swapaxes(0, 1) == 0, regimes, 0)
+                return total(chosen, unrolled=MOST_COMPARED).astype(jnp.int32)
+
+            values = {
+                "smoothed": lambda: self._to_regimes(plain),
+                "weights": weights,
+                "first": lambda: plain[0],
+                "pairs": lambda: self._to_regimes(pairs()),
+                "counts": lambda: pairs().sum(0),
+                "path": lambda: self._apart(path, smoothed),
+            }
+            # Rounding would otherwise build up over a million rows.
+            later = arithmetic.divide(later, arithmetic.add(later))
+            return later, self._store(tile, buffers, values)
+
+        start = self._uninformed()
+        start = arithmetic.divide(start, arithmetic.add(start))
+        return Pass(body, start, reverse=True)
+
+
+def kernel_width(arithmetic: Logs, own_chains: bool) -> int:
+    """The most lanes whose step fits in one kernel; 0 if it cannot be one."""
+    graph = arithmetic.graph
+    if graph.states > UNROLLED:
+        return 0
+    if isinstance(arithmetic, Scaled) and arithmetic.multiplies_matrices(1 + own_chains):
+        return 0
+    per_move = {Scaled: 2, BestPath: 4, Logs: 12}[type(arithmetic)]
+    lanes = xla.KERNEL_FLOPS // (graph.states * (per_move * graph.regimes + 8))
+    return min(WIDEST_KERNEL, 1 << (lanes.bit_length() - 1)) if lanes else 0
+
+
+def _at(array: Array, place: Array, axis: int) -> Array:
+    return lax.dynamic_index_in_dim(array, place, axis, False, allow_negative_indices=False)
+
+
+def _peak(table: Float[Array, "states cells"]) -> Float[Array, " cells"]:
+    # Flat, since XLA vectorises only the last axis, which may be a single lane.
+    peak = lax.stop_gradient(total(table, larger))
+    return jnp.where(peak == -np.inf, 0, peak)

@@ -1,0 +1,108 @@
+"""The gradient, by Fisher's identity: the mean of the score given the regimes."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.backend import xla
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.gaussian import Autoregression, Gaussian
+from jaxhmm.emissions.hamilton import HamiltonAutoregression
+from jaxhmm.emissions.window import Window, sum_over_rows
+from jaxhmm.inference.exact.forward_backward.evidence import Problem
+from jaxhmm.inference.exact.forward_backward.solve import Request, infer
+
+
+def expectations(request: Request, problem: Problem) -> dict[str, Any]:
+    """What the gradient and EM need: `total`, `weights`, `first`, and `counts` or `pairs`."""
+    moves = "counts" if problem.rows.covariates is None else "pairs"
+    return infer(request.of("total", "weights", "first", moves), problem)
+
+
+@eqx.filter_custom_jvp
+def log_likelihood(problem: Problem, *, request: Request) -> Float[Array, ""]:
+    return infer(request.of("total"), problem)["total"]
+
+
+@log_likelihood.def_jvp
+def _(primals: tuple, tangents: tuple, *, request: Request) -> tuple[Array, Array]:
+    [problem], [change] = primals, tangents
+    if sum(a.size for a in jax.tree.leaves(change.emission)) > problem.rows.y.size:
+        # Such as a neural network: a gradient for each series would outweigh the weights.
+        found = expectations(request, problem)
+        return found["total"], eqx.filter_jvp(lambda p: _complete(p, found), primals, tangents)[1]
+    structure: Any = jax.tree.structure(problem)
+    changes = structure.flatten_up_to(change)
+    moving = tuple(place for place, leaf in enumerate(changes) if leaf is not None)
+    finish = _Gradient(moving, rows_move=bool(jax.tree.leaves((change.rows, change.history))))
+    found = expectations(dataclasses.replace(request, finish=finish), problem)
+    pairs = zip(found["gradient"], moving, strict=True)
+    slope = sum((jnp.sum(part * changes[place]) for part, place in pairs), jnp.zeros(()))
+    return found["total"], slope
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gradient:
+    """One series' gradient in the `moving` leaves of its problem, from its `expectations`."""
+
+    moving: tuple[int, ...]
+    rows_move: bool
+
+    def __call__(self, problem: Problem, found: dict[str, Array]) -> dict[str, Any]:
+        leaves, structure = jax.tree.flatten(problem)
+        anchor = None if self.rows_move else problem.emission
+
+        def complete(values: list[Array]) -> Array:
+            moved = dict(enumerate(leaves)) | dict(zip(self.moving, values, strict=True))
+            return _complete(jax.tree.unflatten(structure, moved.values()), found, anchor)
+
+        gradient = jax.grad(complete)([leaves[place] for place in self.moving])
+        # A series that failed must not spoil the gradient of a loss that leaves it out.
+        gradient = [jnp.where(jnp.isfinite(found["total"]), part, 0) for part in gradient]
+        return {"total": found["total"], "gradient": gradient}
+
+
+def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:
+    window, weights = Window.of(problem.rows, problem.history), found["weights"].T
+    if anchor is not None:
+        window, weights = jax.tree.map(xla.laid_out, (window, weights))
+    weights = jnp.where(window.usable, weights, 0)
+    emitted = emission_score(problem.emission, window, weights, anchor)
+    return emitted + chain_score(problem, found)
+
+
+# Of these two only the derivatives are used. Those are finite even where the value is not, because
+# a weight of zero has met a log of -inf.
+
+
+def emission_score(
+    emission: Emission, window: Window, weights: Array, anchor: Any = None
+) -> Float[Array, ""]:
+    """The emission's part of the expected log-likelihood given the regimes.
+
+    Rows that are not usable must have no weight. An `anchor` is the same emission, held still: with
+    Gaussian noise its sums give the gradient faster than differentiating through the rows does.
+    """
+    scorer = emission.prepared()
+    if type(anchor) in (Gaussian, Autoregression, HamiltonAutoregression):
+        still = anchor.prepared()
+        if still.form.noise.dof is None:
+            return scorer.expected(sum_over_rows(still.sums, window, weights), still.form)
+    return sum_over_rows(
+        lambda rows, shares: jnp.sum(shares * scorer.log_table(rows)), window, weights
+    )
+
+
+def chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
+    """The chain's part, from one series' `expectations`."""
+    if "pairs" in found:
+        moved = jnp.moveaxis(found["pairs"][:-1], 0, -1)
+        log_moves = problem.chain.log_moves(problem.rows.covariates[1:].T)
+    else:
+        log_moves = problem.chain.log_moves(None)
+        moved = found["counts"].reshape(len(log_moves), -1, log_moves.shape[1]).sum(1)[..., None]
+    return jnp.sum(moved * log_moves) + jnp.sum(found["first"] * problem.log_prior)

@@ -1,0 +1,118 @@
+"""The kernel filter, smoother and forecast, for any method of estimating the weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.backend.numerics import float_dtype
+from jaxhmm.core.engine import Engine, Estimate, Length
+from jaxhmm.core.parameters import Block
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.window import history_after
+from jaxhmm.inference.kernel.gaps import LastLags
+from jaxhmm.inference.kernel.method import Evidence, Method, Weights, normalised
+from jaxhmm.inference.kernel.paths import Paths
+from jaxhmm.inference.kernel.references import References
+from jaxhmm.inputs.series import Rows
+
+
+class KernelBelief(Block):
+    """All that the filter keeps between rows. Its size is fixed."""
+
+    history: Float[Array, "lags channels"]  # newest first
+    last_lags: LastLags | None
+    tracker: Any
+    memory: References
+
+
+class KernelEngine(Engine):
+    emission: Emission
+    method: Method
+    reference: Float[Array, "rows channels"] | None
+
+    def init(self, key: Array) -> KernelBelief:
+        tracker, memory = self.method.start()
+        if (reference := self._reference()) is not None:
+            tracker, seen = self.method.describe(tracker, reference, len(reference.y))
+            tracker, memory = self.method.restart(tracker), memory.pushed(seen, len(reference.y))
+        last_lags = LastLags.none(self.emission.blank_history()) if self.emission.order else None
+        return KernelBelief(self._blank_history(), last_lags, tracker, memory)
+
+    def step(self, belief: KernelBelief, row: Rows) -> tuple[KernelBelief, Estimate]:
+        belief, estimate = self.filter(belief, jax.tree.map(lambda array: array[None], row), 1)
+        return belief, jax.tree.map(lambda array: array[0], estimate)
+
+    def absorb(
+        self, belief: KernelBelief, rows: Rows, length: Any
+    ) -> tuple[KernelBelief, Evidence, Weights]:
+        """The belief after the rows, their evidence, and their causal weights."""
+        series = self.evidence(rows, belief.history)
+        tracker, seen = self.method.describe(belief.tracker, series, length)
+        weights = self.method.weigh(belief.memory, seen, length)
+        history = history_after(belief.history, rows.y, length)
+        last_lags = belief.last_lags and belief.last_lags.after(belief.history, rows.y, length)
+        after = KernelBelief(history, last_lags, tracker, belief.memory.pushed(seen, length))
+        return after, series, weights
+
+    def filter(
+        self, belief: KernelBelief, rows: Rows, length: Any
+    ) -> tuple[KernelBelief, Estimate]:
+        after, series, weights = self.absorb(belief, rows, length)
+        return after, _estimate(series, weights, weights)
+
+    def smooth(
+        self, belief: KernelBelief, rows: Rows, length: Length
+    ) -> tuple[KernelBelief, Estimate]:
+        after, series, causal = self.absorb(belief, rows, length)
+        weights = self.method.interpolate(series, length, self._reference())
+        return after, _estimate(series, weights, causal)
+
+    def noise(self) -> Float[Array, " channels"] | None:
+        return self.emission.noise()
+
+    def evidence(self, rows: Rows, history: Array) -> Evidence:
+        """An impossible or undefined row shows in `log_peak`, and is otherwise as if missing."""
+        table, usable = self.emission.log_evidence(rows, history[: self.emission.order])
+        table = jnp.where(rows.allowed(table.shape[1]), table, -jnp.inf)
+        peak = jax.lax.stop_gradient(table.max(-1))
+        sound = jnp.isfinite(peak)
+        ratios = jnp.exp(jnp.where(sound[:, None], table - peak[:, None], 0))
+        return Evidence(rows.y, history, ratios, peak, usable & sound)
+
+    def moments(self, belief: KernelBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
+        if not self.emission.can_sample:
+            return self.filter(belief, future, len(future.y))[1].probs, None, None
+        return super().moments(belief, future, key)
+
+    def simulate(
+        self, belief: KernelBelief, future: Rows, key: Array, summarise: Callable[[Array], Any]
+    ) -> tuple[Float[Array, "horizon regimes"], Any]:
+        weights, draws = Paths(self.emission, self.method, self.evidence, belief, future).simulate(
+            key
+        )
+        return normalised(weights), jax.lax.map(summarise, draws)
+
+    def _blank_history(self) -> Array:
+        rows = max(self.emission.order, self.method.history_rows)
+        return jnp.full((rows, self.emission.n_channels), jnp.nan, float_dtype())
+
+    def _reference(self) -> Evidence | None:
+        if self.reference is None:
+            return None
+        rows = Rows(self.reference.reshape(len(self.reference), -1))
+        return self.evidence(rows, self._blank_history())
+
+
+def log_below_peak(series: Evidence, causal: Weights) -> Float[Array, " rows"]:
+    """Each row's log predictive density, less `log_peak`."""
+    # Over the weights' own sum, so that a row with no evidence adds exactly 0.
+    return jnp.log(jnp.sum(causal.predictive * series.ratios, -1) / jnp.sum(causal.predictive, -1))
+
+
+def _estimate(series: Evidence, weights: Weights, causal: Weights) -> Estimate:
+    """Vasilyev (2014), equation 4."""
+    probs = normalised(weights.fitted * series.ratios)
+    return Estimate(probs, series.log_peak + log_below_peak(series, causal), weights.extras)

@@ -1,0 +1,53 @@
+"""The state-space model as arrays: Ajirak et al. (2024), equations 11 and 12."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxhmm.inference.particle.channels import Channels
+from jaxhmm.inference.particle.maps import Map
+from jaxhmm.inference.particle.proposal import Guide, Line, make_guide
+from jaxhmm.inference.particle.regression import Student
+
+# States have unit variance in training. Far beyond, a map is held level, so that a slope above 1
+# cannot carry the state to infinity through a long gap.
+STATE_BOUND = 50.0
+GAUSSIAN_DOF = 1e15
+
+
+class System(NamedTuple):
+    """Class k's map predicts `rotation[k].T @ state`, in which its noise is independent."""
+
+    process: Any  # a `classes.Process`
+    dynamics: Map  # with a leading axis of classes
+    rotation: Float[Array, "classes latent latent"]
+    observation: Map
+    line: Line
+    channels: Channels
+
+    def guide(self, value: Float[Array, " channels"], seen: Bool[Array, " channels"]) -> Guide:
+        """What one standardised row says about the state, roughly."""
+
+        def observe(state: Array) -> Array:
+            return self.observation.mean(state[:, None])[:, 0]
+
+        return make_guide(observe, self.observation.variance(), self.line, value, seen)
+
+
+def bounded(state: Array) -> Array:
+    return jnp.clip(state, -STATE_BOUND, STATE_BOUND)
+
+
+def standard_if(first: Bool[Array, ""] | bool, law: Student) -> Student:
+    """N(0, I) for a row with no predecessor, else `law`."""
+    standard = Student(0.0, 1.0, GAUSSIAN_DOF)  # type: ignore[arg-type]
+    return jax.tree.map(lambda fixed, own: jnp.where(first, fixed, own), standard, law)
+
+
+def log_evidence(
+    law: Student, value: Float[Array, " channels"], seen: Bool[Array, " channels"]
+) -> Float[Array, " particles"]:
+    """The log-density of a row's usable channels at each particle: equation 33."""
+    return jnp.sum(jnp.where(seen[:, None], law.log_density(value[:, None]), 0), axis=0)

@@ -1,0 +1,1 @@
+"""Users' arrays, tables and labels, turned into the rows that engines see."""

@@ -1,0 +1,36 @@
+from functools import cache
+
+import numpy as np
+import pytest
+from support.hard_labelled import CHANGES, FAULTS, LABELS, TEST, TRAINING, assert_mostly_right
+
+import jaxhmm as jh
+
+
+@cache
+def clean():
+    return jh.fit_labelled(TRAINING, LABELS, gp=False).model
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_hard_rows_are_learned_from(case, monkeypatch):
+    # Each new blend would compile for seconds, so these are judged on their held-out rows.
+    monkeypatch.setattr("jaxhmm.fitting.labelled.fit._log_likelihood", lambda *_: 0.0)
+    candidates = jh.fit_labelled(CHANGES[case](TRAINING), LABELS, gp=False).candidates
+    assert candidates[0].accuracy > 0.84
+    assert max(entry.brier for entry in candidates) < 0.6
+
+
+def test_float64_resolves_a_level_of_1e9(float64):
+    model = jh.fit_labelled(TRAINING + 1e9, LABELS, gp=False).model
+    assert_mostly_right(model.filter(TEST + 1e9))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_sensor_that_fails_after_training_is_left_out(fault):
+    assert_mostly_right(clean().filter(FAULTS[fault](TEST)))
+
+
+@pytest.mark.parametrize("shift", [20, 1e4, np.nan])
+def test_a_series_outside_the_training_range_gets_no_confident_class(shift):
+    assert clean().filter(TEST + shift).probs.max() < 0.6

@@ -1,0 +1,105 @@
+"""The exact engine's hand-written derivatives against finite differences, in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+import jaxhmm as jh
+from jaxhmm.core.unconstrained import Coordinates
+
+ROWS, SHIFT = 30, 1e-5
+RNG = np.random.default_rng(0)
+SIGNALS, DRIVERS = RNG.normal(size=(2, ROWS, 2))
+SIGNALS[[4, 17]], SIGNALS[9, 0] = np.nan, np.nan
+LABELS = np.where(np.arange(ROWS) == 12, 1, -1)
+
+
+def left_to_right_with_labels():
+    chain = jh.MarkovChain([[0.8, 0.2, 0], [0, 0.7, 0.3], [0, 0, 1]], [0.9, 0.1, 0])
+    cov = [[[1.0, 0.3], [0.3, 0.8]], [[1.5, -0.2], [-0.2, 1.0]], [[0.7, 0.0], [0.0, 1.2]]]
+    emission = jh.Gaussian([[0.0, 0.2], [0.8, -0.5], [-0.4, 0.3]], cov=cov)
+    return jh.HMM(chain, emission), {"y": SIGNALS, "labels": LABELS}
+
+
+def stationary_student_autoregression():
+    emission = jh.Autoregression(
+        [-0.3, 0.6], [[0.3], [-0.2]], sd=[0.8, 1.3], exog=[[0.2], [-0.4]], dof=[4.0, 9.0]
+    )
+    chain = jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]])
+    return jh.HMM(chain, emission), {"y": SIGNALS[:, 0], "exog": DRIVERS[:, :1]}
+
+
+def hamilton_with_covariates():
+    chain = jh.CovariateChain([[0.0, -2.2], [-0.8, 0.0]], [[[0.0], [0.5]], [[-0.4], [0.0]]])
+    emission = jh.HamiltonAutoregression([-0.3, 0.6], [[0.3], [-0.2]], sd=[0.8, 1.3])
+    return jh.HMM(chain, emission), {"y": SIGNALS[:, 0], "covariates": DRIVERS[:, :1]}
+
+
+def counts_with_durations():
+    model = jh.HMM(jh.YuleSimon([0.6, 1.5], cap=4), jh.Poisson([1.0, 3.0]))
+    return model, {"y": np.round(2 * np.abs(SIGNALS[:, 0]))}
+
+
+def flattened(example, loss):
+    """`loss` as a function of the model's free coordinates, and their values."""
+    model, inputs = example()
+    coordinates = Coordinates.trainable(model)
+    point, unravel = ravel_pytree(coordinates.free())
+    return lambda point: loss(coordinates.build(unravel(point)), inputs), np.asarray(point)
+
+
+def differences(function, point):
+    shifts = SHIFT * np.eye(len(point))
+    return np.array([function(point + by) - function(point - by) for by in shifts]) / (2 * SHIFT)
+
+
+def likelihood(model, inputs):
+    return model.log_likelihood(**inputs)
+
+
+def supervised(model, inputs):
+    filtered, smoothed = model.filter(**inputs), model.smooth(**inputs)
+    truth = np.arange(ROWS) // 15
+    return jh.metrics.brier_score(truth, filtered) + jh.metrics.brier_score(truth, smoothed)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        left_to_right_with_labels,
+        stationary_student_autoregression,
+        hamilton_with_covariates,
+        counts_with_durations,
+    ],
+)
+def test_the_likelihoods_gradient_and_hessian_match_finite_differences(float64, example):
+    loss, point = flattened(example, likelihood)
+    both = jax.jit(jax.value_and_grad(loss))
+    assert_allclose(both(point)[1], differences(lambda at: both(at)[0], point), 1e-6, 1e-7)
+    hessian = jax.jit(jax.hessian(loss))(point)
+    assert_allclose(hessian, differences(lambda at: both(at)[1], point), 1e-6, 1e-7)
+
+
+@pytest.mark.parametrize("example", [left_to_right_with_labels, stationary_student_autoregression])
+def test_gradients_through_the_probabilities_match_finite_differences(float64, example):
+    loss, point = flattened(example, supervised)
+    both = jax.jit(jax.value_and_grad(loss))
+    assert_allclose(both(point)[1], differences(lambda at: both(at)[0], point), 1e-6, 1e-8)
+
+
+def test_the_gradient_in_a_table_of_log_likelihoods_is_the_smoother():
+    model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0, 1]], [1, 0]), jh.Precomputed(2))
+    table = jnp.asarray(DRIVERS).at[3, 1].set(-np.inf)
+    assert_allclose(jax.grad(model.log_likelihood)(table), model.smooth(table).probs, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", [likelihood, supervised])
+def test_float32_gradients_are_finite_with_missing_rows_zeros_and_outliers(loss):
+    model, inputs = left_to_right_with_labels()
+    y = inputs["y"].copy()
+    y[[0, 20, -1]] = [[1e6, 0], [-1e6, 1e6], [0, 1e6]]
+    gradient = jax.jit(jax.grad(lambda model: loss(model, {"y": y})))(model)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))

@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that `jaxhmm --help` does not wait for JAX.
 _HOMES = {
     "core.results": ("Fit", "Forecast", "Posterior", "State"),
+    "inputs.messages": ("InputError",),
     "core.status": ("Status",),
     "core.constraints": ("positive", "positive_definite", "simplex"),
     "core.parameters": ("parameter",),
@@ -94,5 +95,6 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.inference.exact.model import HMM as HMM
     from jaxhmm.inference.kernel.model import KernelHMM as KernelHMM
     from jaxhmm.inference.particle.model import SwitchingGP as SwitchingGP
+    from jaxhmm.inputs.messages import InputError as InputError
     from jaxhmm.storage import load as load
     from jaxhmm.storage import save as save

@@ -33,7 +33,7 @@ class Chain(Block):
         return Paths(self.n_regimes, 0)
 
     @abc.abstractmethod
-    def log_moves(self, covariates: Float[Array, "covariates rows"] | None) -> Array:
+    def log_transitions(self, covariates: Float[Array, "covariates rows"] | None) -> Array:
         """log P(next regime | hidden state): (states, regimes, rows), or one column for all."""
 
     @abc.abstractmethod

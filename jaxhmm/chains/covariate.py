@@ -46,10 +46,10 @@ class CovariateChain(Chain):
 
     def at(self, covariates: Any) -> MarkovChain:
         """The chain while the covariates stay at one value: read its law and durations."""
-        log_moves = self.log_moves(to_float_array(covariates).reshape(-1, 1))
-        return MarkovChain(jnp.exp(log_moves[..., 0]), self.initial)
+        log_transitions = self.log_transitions(to_float_array(covariates).reshape(-1, 1))
+        return MarkovChain(jnp.exp(log_transitions[..., 0]), self.initial)
 
-    def log_moves(self, covariates: Array | None) -> Array:
+    def log_transitions(self, covariates: Array | None) -> Array:
         logits = self.intercept[..., None] + einsum("ijc,ct->ijt", self.effects, covariates)
         return logits - log_sum_exp(logits, 1)[:, None]
 
@@ -57,7 +57,7 @@ class CovariateChain(Chain):
         if self.initial is not None:
             return safe_log(self.initial)
         assert covariates is not None
-        return log_stationary(self.log_moves(covariates[:, None])[..., 0])
+        return log_stationary(self.log_transitions(covariates[:, None])[..., 0])
 
     def renumbered(self, order: Any) -> Self:
         return self.replace(

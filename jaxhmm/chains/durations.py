@@ -71,7 +71,7 @@ class DurationChain(Chain):
         rows = runs * self.expected_durations
         return rows / rows.sum(-1, keepdims=True)
 
-    def log_moves(self, covariates: Array | None) -> Array:
+    def log_transitions(self, covariates: Array | None) -> Array:
         leave, stay = (array[..., None] for array in self.hazards())
         moves = leave * self.destinations()[:, None] + stay * jnp.eye(self.n_regimes)[:, None]
         return safe_log(moves).reshape(-1, self.n_regimes, 1)

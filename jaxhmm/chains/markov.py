@@ -39,7 +39,7 @@ class MarkovChain(Chain):
         # Not 1 - stay, which rounds to 0 when the regime is seldom left.
         return 1 / jnp.sum(self.transition * (1 - jnp.eye(self.n_regimes)), -1)
 
-    def log_moves(self, covariates: Array | None) -> Array:
+    def log_transitions(self, covariates: Array | None) -> Array:
         return safe_log(self.transition)[..., None]
 
     def log_initial(self, covariates: Array | None) -> Array:
@@ -58,7 +58,7 @@ def long_run_shares(transition: Array, initial: Array | None) -> Float[Array, " 
         return jnp.exp(log_stationary(safe_log(transition)))
     # Restarting from `initial` once in 1e60 rows connects the chain and changes no digit.
     restart = safe_log(initial) - 138
-    log_moves = log_sum_exp(jnp.stack(jnp.broadcast_arrays(safe_log(transition), restart)))
+    log_transitions = log_sum_exp(jnp.stack(jnp.broadcast_arrays(safe_log(transition), restart)))
     # Elimination keeps state 0 to the end, so that must be one that is visited.
     order = jnp.argsort(-initial)
-    return jnp.exp(log_stationary(permuted(log_moves, order, 2)))[jnp.argsort(order)]
+    return jnp.exp(log_stationary(permuted(log_transitions, order, 2)))[jnp.argsort(order)]

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxhmm.backend.tables import aligned
 from jaxhmm.core.parameters import check_count
 from jaxhmm.fitting.hmm import outliers as traps
 from jaxhmm.fitting.hmm.diagnosis import CannotSupport
 from jaxhmm.fitting.hmm.fit import fit_hmm
 from jaxhmm.fitting.hmm.report import HMMFit
-from jaxhmm.fitting.hmm.summary import aligned
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import Rows
 

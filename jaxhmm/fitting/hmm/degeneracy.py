@@ -65,7 +65,7 @@ def judge(model: Any, occupancy: Float[Array, " regimes"], rules: Rules) -> Arra
         stay = 1 - 1 / model.chain.expected_durations
     else:
         typical = jnp.zeros((model.chain.n_covariates, 1))
-        stay = jnp.exp(jnp.diagonal(model.chain.log_moves(typical)[..., 0]))
+        stay = jnp.exp(jnp.diagonal(model.chain.log_transitions(typical)[..., 0]))
 
     enough = jnp.minimum(fewest_rows(spread.parts) + 1 if own else 1.5, 0.5 * rows.mean())
     few = (

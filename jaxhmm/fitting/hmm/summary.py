@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxhmm.backend import traces, xla
+from jaxhmm.backend.tables import aligned
 from jaxhmm.core.compiled import Plan
 
 # Where zero is a hypothesis worth a z score.
@@ -30,15 +31,6 @@ class Entry(NamedTuple):
         if self.on_boundary or self.error == 0:
             return "on the boundary"
         return "not identified" if np.isnan(self.error) else ""
-
-
-def aligned(table: list[list[str]]) -> list[str]:
-    """Lines with the first column to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in table
-    ]
 
 
 def entry_name(path: str, index: tuple[int, ...]) -> str:

@@ -39,8 +39,8 @@ def _log_laws(engine: ExactEngine, belief: ExactBelief, rows: Rows, length: Leng
     problem = engine.problem(belief, rows, length)
     found = infer(engine.request("log_states", "total"), problem)
     covariates = None if rows.covariates is None else rows.covariates[1:].T
-    log_moves = engine.graph.to_states(engine.chain.log_moves(covariates))
-    later = Logs(engine.graph).push(found["log_states"][:-1].T, log_moves).T
+    log_transitions = engine.graph.to_states(engine.chain.log_transitions(covariates))
+    later = Logs(engine.graph).push(found["log_states"][:-1].T, log_transitions).T
     return found["total"], found["log_states"], jnp.concatenate([problem.log_prior[None], later])
 
 
@@ -82,7 +82,9 @@ class DrawnPaths:
             log_law, following, row = item
             regime = later // graph.width
             leads = jnp.where(
-                successors[:, regime] == later, engine.log_moves(following)[:, regime, 0], -jnp.inf
+                successors[:, regime] == later,
+                engine.log_transitions(following)[:, regime, 0],
+                -jnp.inf,
             )
             logs = log_law[:, None] + jnp.where(row >= length - 1, 0, leads)
             uniform = jax.random.uniform(jax.random.fold_in(key, row), later.shape)

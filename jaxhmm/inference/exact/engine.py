@@ -19,7 +19,7 @@ from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.window import history_after, pushed
 from jaxhmm.inference.exact import gradient, simulation
 from jaxhmm.inference.exact.forward_backward import solve
-from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_moves_of
+from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import Logs, Scaled
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
 from jaxhmm.inputs.series import Rows
@@ -45,10 +45,10 @@ class ExactEngine(Engine):
         arithmetic = Scaled(self.graph) if self.mixing == "dense" else Logs(self.graph)
         return Request(frozenset(wanted), arithmetic, self.mixing)
 
-    def log_moves(self, row: Rows) -> Float[Array, "states regimes 1"]:
+    def log_transitions(self, row: Rows) -> Float[Array, "states regimes 1"]:
         """The moves into `row`."""
         covariates = None if row.covariates is None else row.covariates[:, None]
-        return log_moves_of(self.chain, Logs(self.graph), covariates)
+        return log_transitions_of(self.chain, Logs(self.graph), covariates)
 
     def _log_initial(self, covariates: Array | None) -> Float[Array, " states"]:
         # The regimes before row 0 can be any: the rows that depend on them carry no evidence.
@@ -60,7 +60,9 @@ class ExactEngine(Engine):
         if self.mixing == "dense":
             moved = safe_log(matmul(jnp.exp(belief.log_probs), self.chain.transition))  # type: ignore[attr-defined]
         else:
-            moved = Logs(self.graph).push(belief.log_probs[:, None], self.log_moves(row))[:, 0]
+            moved = Logs(self.graph).push(belief.log_probs[:, None], self.log_transitions(row))[
+                :, 0
+            ]
         first = belief.log_probs if row.covariates is None else self._log_initial(row.covariates)
         return jnp.where(belief.started, moved, first)
 
@@ -107,7 +109,9 @@ class ExactEngine(Engine):
 
     def _process(self, belief: ExactBelief, future: Rows) -> simulation.Process:
         log_first = self.step(belief, jax.tree.map(lambda array: array[0], future))[0].log_probs
-        return simulation.Process(self.emission, self.graph, self.log_moves, log_first, future)
+        return simulation.Process(
+            self.emission, self.graph, self.log_transitions, log_first, future
+        )
 
     def sample(self, key: Array, future: Rows) -> tuple[Array, Array]:
         return self._process(self.init(), future).sample(key)

@@ -44,7 +44,9 @@ class LaggedEngine(Engine):
         waiting = jnp.minimum(belief.waiting + belief.now.started, self.lag)
 
         def look_back(later: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            moves = self.exact.log_moves(row._replace(covariates=item[1] if given.size else None))
+            moves = self.exact.log_transitions(
+                row._replace(covariates=item[1] if given.size else None)
+            )
             earlier = logs.look_back(later, item[0][:, None], moves, False)
             return jnp.where(item[2], earlier, later), None
 

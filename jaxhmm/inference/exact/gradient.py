@@ -101,8 +101,12 @@ def chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
     """The chain's part, from one series' `expectations`."""
     if "pairs" in found:
         moved = jnp.moveaxis(found["pairs"][:-1], 0, -1)
-        log_moves = problem.chain.log_moves(problem.rows.covariates[1:].T)
+        log_transitions = problem.chain.log_transitions(problem.rows.covariates[1:].T)
     else:
-        log_moves = problem.chain.log_moves(None)
-        moved = found["counts"].reshape(len(log_moves), -1, log_moves.shape[1]).sum(1)[..., None]
-    return jnp.sum(moved * log_moves) + jnp.sum(found["first"] * problem.log_prior)
+        log_transitions = problem.chain.log_transitions(None)
+        moved = (
+            found["counts"]
+            .reshape(len(log_transitions), -1, log_transitions.shape[1])
+            .sum(1)[..., None]
+        )
+    return jnp.sum(moved * log_transitions) + jnp.sum(found["first"] * problem.log_prior)

@@ -27,7 +27,7 @@ class Process(NamedTuple):
 
     emission: Emission
     graph: Graph
-    log_moves: Callable[[Rows], Array]
+    log_transitions: Callable[[Rows], Array]
     log_first: Float[Array, " states"]
     future: Rows
 
@@ -38,7 +38,7 @@ class Process(NamedTuple):
         return jax.lax.scan(lambda carry, item: step(carry, *item), carry, items)[1]
 
     def _moves(self, row: Rows) -> Float[Array, "states regimes"]:
-        moves = jnp.exp(self.log_moves(row)[..., 0])
+        moves = jnp.exp(self.log_transitions(row)[..., 0])
         return moves / moves.sum(1, keepdims=True)
 
     def _push(self, values: Float[Array, "states ..."], row: Rows) -> Array:

@@ -31,9 +31,9 @@ class Problem(NamedTuple):
     length: Array
 
 
-def log_moves_of(chain: Chain, arithmetic: Logs, covariates: Array | None) -> Array:
+def log_transitions_of(chain: Chain, arithmetic: Logs, covariates: Array | None) -> Array:
     """The chain's moves from each hidden state, which the emission may have made more of."""
-    return arithmetic.graph.to_states(chain.log_moves(covariates))
+    return arithmetic.graph.to_states(chain.log_transitions(covariates))
 
 
 @dataclasses.dataclass
@@ -101,7 +101,7 @@ class Feed:
         chain, own = self._in_lanes(self.problem.chain, self.own_chains), self.own_chains
 
         def encoded(chain: Chain, covariates: Array | None = None) -> Array:
-            return arithmetic.encode(log_moves_of(chain, arithmetic, covariates))
+            return arithmetic.encode(log_transitions_of(chain, arithmetic, covariates))
 
         if covariates is not None:
             ahead = self._cut(covariates[:, 1:], BLANK.covariates)

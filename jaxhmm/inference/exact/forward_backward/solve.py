@@ -50,9 +50,9 @@ def infer(request: Request, problem: Problem) -> dict[str, Array]:
     if request.mixing != "unknown":
         return _infer(problem, request=request)
     scaled = dataclasses.replace(request, arithmetic=Scaled(request.arithmetic.graph))
-    log_moves = lax.stop_gradient(problem.chain.log_moves(None))
+    log_transitions = lax.stop_gradient(problem.chain.log_transitions(None))
     return if_any(
-        log_moves < np.log(smallest_scaled_move(log_moves.dtype)),
+        log_transitions < np.log(smallest_scaled_move(log_transitions.dtype)),
         lambda: _infer(problem, request=request),
         lambda: _infer(problem, request=scaled),
     )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.backend import traces, xla
+from jaxhmm.backend.conjugate import SufficientStatistics
 from jaxhmm.backend.numerics import einsum, matmul
 from jaxhmm.fitting.gp import redraw
 from jaxhmm.fitting.gp.start import CHANNEL_FLOOR, RIDGE, STATE_FLOOR, Table, fit_line, whiten
@@ -44,7 +45,7 @@ def _fit_bank(examples: Examples, frequencies: Array, memory: ArrayLike) -> Gaus
     priors = jnp.where(memory | (jnp.arange(3) == 0), priors, SWITCHED_OFF)
     ridges = ridge_of(priors, waves, latent)
 
-    def try_scale(scale: Array) -> tuple[regression.Moments, Array]:
+    def try_scale(scale: Array) -> tuple[SufficientStatistics, Array]:
         sums = examples.moments(jax.vmap(make_basis, (0, None))(frequencies, scale))
         evidence = jax.vmap(jax.vmap(regression.log_evidence, (None, 0)), (0, None))(sums, ridges)
         return sums, jnp.where(jnp.isnan(evidence), -jnp.inf, evidence)

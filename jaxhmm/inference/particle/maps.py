@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxhmm.backend.conjugate import RegressionPosterior, SufficientStatistics, statistics
 from jaxhmm.backend.numerics import einsum, float_dtype, is_traced, matmul
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.parameters import Block, parameter
 from jaxhmm.inference.particle import regression
 from jaxhmm.inference.particle.features import features, library, make_basis
-from jaxhmm.inference.particle.regression import Moments, Student, Weights
+from jaxhmm.inference.particle.regression import Student
 
 BLOCKS_PER_MAP = 8
 LARGEST_BLOCK = 4096
@@ -31,7 +32,7 @@ class Map(NamedTuple):
     """What the filter needs of one map or, with a leading axis, of a bank of them."""
 
     basis: Float[Array, "features latent"]
-    weights: Weights
+    weights: RegressionPosterior
 
     def predict(self, points: Float[Array, "latent points"]) -> Student:
         return regression.predict(self.weights, features(self.basis, points))
@@ -64,13 +65,13 @@ class Examples(Block):
     def counts(self) -> Float[Array, " maps"]:
         return matmul(self.weight.sum(axis=1), self.owner)
 
-    def moments(self, basis: Float[Array, "maps features latent"]) -> Moments:
+    def moments(self, basis: Float[Array, "maps features latent"]) -> SufficientStatistics:
         """Each map's sums, with its own features."""
 
         @jax.checkpoint
-        def of_block(block: Examples) -> Moments:
+        def of_block(block: Examples) -> SufficientStatistics:
             own = basis[jnp.argmax(block.owner)]
-            return regression.moments(features(own, block.inputs), block.targets, block.weight)
+            return statistics(features(own, block.inputs), block.targets, block.weight)
 
         sums = jax.lax.map(of_block, self)
         return jax.tree.map(lambda x: einsum("bm,b...->m...", self.owner, x), sums)
@@ -152,7 +153,9 @@ class GaussianProcesses(Block):
         mean, root = self.solution.mean, self.solution.root
         if not solved:
             mean, root = _posterior(prior, self.examples, self.solution)
-        weights = Weights(mean, root, self.noise**2, regression.PRIOR_DOF + self.examples.counts())
+        weights = RegressionPosterior(
+            mean, root, self.noise**2, regression.PRIOR_DOF + self.examples.counts()
+        )
         return Map(jax.vmap(make_basis)(self.frequencies, self.length_scale), weights)
 
 
@@ -168,7 +171,7 @@ def ridge_of(prior_variance: Float[Array, "... 3"], waves: int, latent: int) -> 
     return 1 / prior_variance[..., np.repeat([0, 1, 2], [1, latent, 2 * waves])]
 
 
-def solve(prior: Prior, examples: Examples) -> Weights:
+def solve(prior: Prior, examples: Examples) -> RegressionPosterior:
     """The posterior of each map, from its examples."""
     length_scale, prior_variance, frequencies = prior
     sums = examples.moments(jax.vmap(make_basis)(frequencies, length_scale))

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.backend.conjugate import RegressionPosterior
 from jaxhmm.backend.numerics import einsum
 from jaxhmm.core.parameters import Block
-from jaxhmm.inference.particle.regression import Student, Weights
+from jaxhmm.inference.particle.regression import Student
 
 DELAY = 16
 PARTICLES_AT_ONCE = 512
@@ -52,7 +53,7 @@ class Lookup(NamedTuple):
     law: Student
 
 
-def start(weights: Weights, particles: int) -> Streams:
+def start(weights: RegressionPosterior, particles: int) -> Streams:
     """Give every particle the same bank of posteriors."""
     table = jnp.concatenate([weights.mean, weights.root], axis=-1)
     maps, _, width = table.shape
@@ -157,9 +158,9 @@ def fold(streams: Streams) -> Streams:
     return streams.replace(table=_folded(streams, own), lineage=lineage)
 
 
-def weights_of(streams: Streams, particle: Int[Array, ""]) -> Weights:
+def weights_of(streams: Streams, particle: Int[Array, ""]) -> RegressionPosterior:
     """One particle's bank of posteriors."""
     table, lineage = _folded(streams, jnp.atleast_1d(particle))[0], streams.lineage
     dof = streams.prior_dof + lineage.count[:, particle]
     mean, root = jnp.split(table, [lineage.squares.shape[1]], axis=-1)
-    return Weights(mean, root, lineage.squares[..., particle] / dof[:, None], dof)
+    return RegressionPosterior(mean, root, lineage.squares[..., particle] / dof[:, None], dof)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from support.particle import plain_features, plain_posterior
 
+from jaxhmm.backend import conjugate
 from jaxhmm.inference.particle import regression, streams
 from jaxhmm.inference.particle.features import features, make_basis
 from jaxhmm.inference.particle.regression import Student
@@ -44,7 +45,7 @@ def test_recursive_updates_equal_the_batch_fit_along_each_particles_own_ancestry
 
     @jax.jit
     def run():
-        nothing = regression.moments(jnp.zeros((size, 1)), jnp.zeros((2, 1)), jnp.zeros(1))
+        nothing = conjugate.statistics(jnp.zeros((size, 1)), jnp.zeros((2, 1)), jnp.zeros(1))
         prior = jax.tree.map(lambda x: jnp.stack([x, x]), regression.posterior(nothing, ridge))
 
         def step(bank, item):
@@ -69,7 +70,7 @@ def test_recursive_updates_equal_the_batch_fit_along_each_particles_own_ancestry
 
     @jax.jit
     def at_once(inputs, targets):
-        sums = regression.moments(inputs.T, targets.T, jnp.ones(len(inputs)))
+        sums = conjugate.statistics(inputs.T, targets.T, jnp.ones(len(inputs)))
         return regression.posterior(sums, ridge), regression.log_evidence(sums, ridge)
 
     batch, log_evidence = at_once(inputs[own], targets[own])

@@ -1,8 +1,8 @@
 """How a chain's hidden states connect.
 
 Every regime has the same number of hidden states, numbered together, and each state has exactly
-one successor for each next regime. So a chain's moves are a (states, regimes) table, and a graph
-only says where they lead. Trailing axes are carried along.
+one successor for each next regime. So a chain's transitions are a (states, regimes) table, and
+a graph only says where they lead. Trailing axes are carried along.
 """
 
 import abc
@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 Reduction = Callable[[Array], Array]
-"""Adds up a first axis, in whichever arithmetic is in use."""
+"""Adds up a first axis, in whichever semiring is in use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Graph(abc.ABC):
 
     @abc.abstractmethod
     def spread(self, values: Float[Array, "states ..."]) -> Float[Array, "states regimes ..."]:
-        """For each move, the value of the state that it leads to."""
+        """For each transition, the value of the state that it leads to."""
 
     def successors(self) -> Array:
         return self.spread(jnp.arange(self.states, dtype=jnp.int32))
@@ -53,9 +53,9 @@ class Graph(abc.ABC):
         """Give every state its regime's value, unless there is already one for each state."""
         return values if len(values) == self.states else jnp.repeat(values, self.width, 0)
 
-    def entered(self, log_law: Float[Array, " regimes"]) -> Float[Array, " states"]:
-        """A law of regimes, with each regime in its first state."""
-        return jnp.where(np.arange(self.width) == 0, log_law[:, None], -jnp.inf).ravel()
+    def entered(self, log_probs: Float[Array, " regimes"]) -> Float[Array, " states"]:
+        """A distribution of regimes, with each regime in its first state."""
+        return jnp.where(np.arange(self.width) == 0, log_probs[:, None], -jnp.inf).ravel()
 
 
 class Paths(Graph):
@@ -102,5 +102,5 @@ class Ages(Graph):
         trailing = values.shape[1:]
         values = values.reshape(self.regimes, self.depth, *trailing)
         older = jnp.concatenate([values[:, 1:], values[:, -1:]], 1)
-        moves = jnp.where(self._staying(len(trailing)), older[:, :, None], values[:, 0])
-        return moves.reshape(self.states, self.regimes, *trailing)
+        transitions = jnp.where(self._staying(len(trailing)), older[:, :, None], values[:, 0])
+        return transitions.reshape(self.states, self.regimes, *trailing)

@@ -12,7 +12,7 @@ from jaxhmm.backend.numerics import einsum, total
 from jaxhmm.core.engine import Length
 from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
-from jaxhmm.inference.exact.forward_backward.semirings import BestPath, Logs
+from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, MaxSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
 from jaxhmm.inference.exact.simulation import draw_index
 from jaxhmm.inputs.series import Rows
@@ -24,7 +24,7 @@ def _answer(log_likelihood: Array, values: Array) -> tuple:
 
 
 def best_path(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    request = Request(frozenset({"path", "total"}), BestPath(engine.graph))
+    request = Request(frozenset({"path", "total"}), MaxSemiring(engine.graph))
     found = infer(request, engine.problem(belief, rows, length))
     return _answer(found["total"], found["path"])
 
@@ -34,13 +34,15 @@ def pairs(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Arr
     return _answer(found["total"], found["pairs"])
 
 
-def _log_laws(engine: ExactEngine, belief: ExactBelief, rows: Rows, length: Length) -> tuple:
-    """The log-likelihood, and each row's filtered and predicted log law of the hidden state."""
+def _log_distributions(
+    engine: ExactEngine, belief: ExactBelief, rows: Rows, length: Length
+) -> tuple:
+    """The log-likelihood, and each row's filtered and predicted log probabilities of the states."""
     problem = engine.problem(belief, rows, length)
     found = infer(engine.request("log_states", "total"), problem)
     covariates = None if rows.covariates is None else rows.covariates[1:].T
     log_transitions = engine.graph.to_states(engine.chain.log_transitions(covariates))
-    later = Logs(engine.graph).push(found["log_states"][:-1].T, log_transitions).T
+    later = LogSemiring(engine.graph).push(found["log_states"][:-1].T, log_transitions).T
     return found["total"], found["log_states"], jnp.concatenate([problem.log_prior[None], later])
 
 
@@ -49,18 +51,18 @@ def _to_regimes(engine: ExactEngine, logs: Float[Array, "rows states"]) -> Array
 
 
 def predicted(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    value, _, logs = _log_laws(engine, belief, rows, length)
+    value, _, logs = _log_distributions(engine, belief, rows, length)
     return _answer(value, _to_regimes(engine, logs))
 
 
 def residuals(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    value, _, logs = _log_laws(engine, belief, rows, length)
-    law = jnp.exp(logs) if engine.emission.memory else _to_regimes(engine, logs)
+    value, _, logs = _log_distributions(engine, belief, rows, length)
+    probs = jnp.exp(logs) if engine.emission.memory else _to_regimes(engine, logs)
     window = Window.of(rows, belief.history)
     tails = jax.vmap(engine.emission.tails, -1)(window.y, window.lags, window.exog)
-    below, above = (einsum("tk,tkd->td", law, tail.reshape(*law.shape, -1)) for tail in tails)
+    below, above = (einsum("tk,tkd->td", probs, tail.reshape(*probs.shape, -1)) for tail in tails)
     # From the nearer tail, where the probability has its digits.
-    nearer = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(law.dtype).tiny))
+    nearer = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(probs.dtype).tiny))
     scores = jnp.where(below < above, nearer, -nearer)
     return _answer(value, jnp.where(window.observed.T, scores, jnp.nan))
 
@@ -79,14 +81,14 @@ class DrawnPaths:
         successors = graph.successors()
 
         def step(later: Array, item: tuple[Array, Rows, Array]) -> tuple[Array, Array]:
-            log_law, following, row = item
+            log_probs, following, row = item
             regime = later // graph.width
             leads = jnp.where(
                 successors[:, regime] == later,
                 engine.log_transitions(following)[:, regime, 0],
                 -jnp.inf,
             )
-            logs = log_law[:, None] + jnp.where(row >= length - 1, 0, leads)
+            logs = log_probs[:, None] + jnp.where(row >= length - 1, 0, leads)
             uniform = jax.random.uniform(jax.random.fold_in(key, row), later.shape)
             state = draw_index(jnp.exp(logs - logs.max(0)), uniform)
             return state, state // graph.width

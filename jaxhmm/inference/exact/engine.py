@@ -20,7 +20,7 @@ from jaxhmm.emissions.window import history_after, pushed
 from jaxhmm.inference.exact import gradient, simulation
 from jaxhmm.inference.exact.forward_backward import solve
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
-from jaxhmm.inference.exact.forward_backward.semirings import Logs, Scaled
+from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
 from jaxhmm.inputs.series import Rows
 
@@ -42,27 +42,27 @@ class ExactEngine(Engine):
         return Paths(self.chain.n_regimes, memory) if memory else self.chain.graph()
 
     def request(self, *wanted: str) -> Request:
-        arithmetic = Scaled(self.graph) if self.mixing == "dense" else Logs(self.graph)
-        return Request(frozenset(wanted), arithmetic, self.mixing)
+        semiring = ScaledSemiring(self.graph) if self.mixing == "dense" else LogSemiring(self.graph)
+        return Request(frozenset(wanted), semiring, self.mixing)
 
     def log_transitions(self, row: Rows) -> Float[Array, "states regimes 1"]:
-        """The moves into `row`."""
+        """The transitions into `row`."""
         covariates = None if row.covariates is None else row.covariates[:, None]
-        return log_transitions_of(self.chain, Logs(self.graph), covariates)
+        return log_transitions_of(self.chain, LogSemiring(self.graph), covariates)
 
     def _log_initial(self, covariates: Array | None) -> Float[Array, " states"]:
         # The regimes before row 0 can be any: the rows that depend on them carry no evidence.
-        law = self.chain.log_initial(covariates)
-        return self.graph.entered(law) if self.emission.memory else law
+        logs = self.chain.log_initial(covariates)
+        return self.graph.entered(logs) if self.emission.memory else logs
 
     def log_prior(self, belief: ExactBelief, row: Rows) -> Float[Array, " states"]:
-        """The law of `row`'s hidden state, given the rows before it."""
+        """The distribution of `row`'s hidden state, given the rows before it."""
         if self.mixing == "dense":
             moved = safe_log(matmul(jnp.exp(belief.log_probs), self.chain.transition))  # type: ignore[attr-defined]
         else:
-            moved = Logs(self.graph).push(belief.log_probs[:, None], self.log_transitions(row))[
-                :, 0
-            ]
+            moved = LogSemiring(self.graph).push(
+                belief.log_probs[:, None], self.log_transitions(row)
+            )[:, 0]
         first = belief.log_probs if row.covariates is None else self._log_initial(row.covariates)
         return jnp.where(belief.started, moved, first)
 
@@ -79,7 +79,7 @@ class ExactEngine(Engine):
         graph, rows = self.graph, jax.tree.map(lambda array: array[None], row)
         table = graph.to_states(self.emission.log_evidence(rows, belief.history)[0][0])
         table = jnp.where(graph.to_states(row.allowed(graph.regimes)), table, -np.inf)
-        logs, peak = Logs(graph), jax.lax.stop_gradient(total(table, larger))
+        logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
         log_probs, norm = logs.absorb(self.log_prior(belief, row), logs.divide(table, peak))
         after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y))
         return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), norm + peak)
@@ -107,19 +107,19 @@ class ExactEngine(Engine):
     def noise(self) -> Array | None:
         return self.emission.noise()
 
-    def _process(self, belief: ExactBelief, future: Rows) -> simulation.Process:
+    def _simulation(self, belief: ExactBelief, future: Rows) -> simulation.Simulation:
         log_first = self.step(belief, jax.tree.map(lambda array: array[0], future))[0].log_probs
-        return simulation.Process(
+        return simulation.Simulation(
             self.emission, self.graph, self.log_transitions, log_first, future
         )
 
     def sample(self, key: Array, future: Rows) -> tuple[Array, Array]:
-        return self._process(self.init(), future).sample(key)
+        return self._simulation(self.init(), future).sample(key)
 
     def simulate(
         self, belief: ExactBelief, future: Rows, key: Array, summarise: Callable[[Array], Any]
     ) -> tuple[Array, Any]:
-        return self._process(belief, future).simulate(key, belief.history, summarise)
+        return self._simulation(belief, future).simulate(key, belief.history, summarise)
 
     def moments(self, belief: ExactBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
-        return self._process(belief, future).moments(key, belief.history)
+        return self._simulation(belief, future).moments(key, belief.history)

@@ -14,14 +14,14 @@ from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, check_count, static
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
-from jaxhmm.inference.exact.forward_backward.semirings import Logs
+from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring
 from jaxhmm.inputs.series import Rows
 
 
 class LaggedBelief(Block):
     now: ExactBelief
-    log_laws: Float[Array, "lag states"]  # the filtered laws of the rows before, newest first
-    covariates: Float[Array, "lag covariates"]  # those of the moves out of these rows
+    log_laws: Float[Array, "lag states"]  # filtered, of the rows before, newest first
+    covariates: Float[Array, "lag covariates"]  # those of the transitions out of these rows
     waiting: Array  # how many of them are real
 
 
@@ -36,7 +36,7 @@ class LaggedEngine(Engine):
         return LaggedBelief(now, log_laws, covariates, jnp.zeros((), jnp.int32))
 
     def step(self, belief: LaggedBelief, row: Rows) -> tuple[LaggedBelief, Estimate]:
-        logs = Logs(self.exact.graph)
+        logs = LogSemiring(self.exact.graph)
         now, estimate = self.exact.step(belief.now, row)
         given = jnp.zeros(0) if row.covariates is None else row.covariates
         log_laws = pushed(belief.log_laws, belief.now.log_probs)
@@ -44,10 +44,10 @@ class LaggedEngine(Engine):
         waiting = jnp.minimum(belief.waiting + belief.now.started, self.lag)
 
         def look_back(later: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            moves = self.exact.log_transitions(
+            transitions = self.exact.log_transitions(
                 row._replace(covariates=item[1] if given.size else None)
             )
-            earlier = logs.look_back(later, item[0][:, None], moves, False)
+            earlier = logs.look_back(later, item[0][:, None], transitions, False)
             return jnp.where(item[2], earlier, later), None
 
         items = (log_laws, covariates, jnp.arange(self.lag) < waiting)
@@ -69,7 +69,7 @@ class LaggedEngine(Engine):
 
 
 class FixedLag(Model):
-    """After row t, `step` and `filter` give the law of row t - lag (at first, of row 0)."""
+    """After row t, `step` and `filter` give the probabilities of row t - lag (at first, row 0)."""
 
     model: Any
     lag: int = static()

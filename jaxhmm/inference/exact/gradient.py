@@ -19,8 +19,8 @@ from jaxhmm.inference.exact.forward_backward.solve import Request, infer
 
 def expectations(request: Request, problem: Problem) -> dict[str, Any]:
     """What the gradient and EM need: `total`, `weights`, `first`, and `counts` or `pairs`."""
-    moves = "counts" if problem.rows.covariates is None else "pairs"
-    return infer(request.of("total", "weights", "first", moves), problem)
+    transitions = "counts" if problem.rows.covariates is None else "pairs"
+    return infer(request.of("total", "weights", "first", transitions), problem)
 
 
 @eqx.filter_custom_jvp

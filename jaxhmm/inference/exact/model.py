@@ -18,7 +18,7 @@ from jaxhmm.emissions.base import Emission
 from jaxhmm.inference.exact import decoding
 from jaxhmm.inference.exact.engine import ExactEngine
 from jaxhmm.inference.exact.fixed_lag import FixedLag
-from jaxhmm.inference.exact.forward_backward.semirings import smallest_scaled_move
+from jaxhmm.inference.exact.forward_backward.semirings import smallest_scaled_transition
 from jaxhmm.inference.exact.forward_backward.solve import Mixing
 
 
@@ -62,7 +62,7 @@ class HMM(Generative):
         if is_traced(self.chain):
             return "unknown"
         transition = np.asarray(self.chain.transition)
-        if transition.min() >= smallest_scaled_move(np.float32):
+        if transition.min() >= smallest_scaled_transition(np.float32):
             return "dense"
         # A chain forgets if some power of it has no zeros; (K - 1)^2 + 1 is high enough (Wielandt).
         reach = transition != 0

@@ -1,4 +1,4 @@
-"""Rows that have not been seen: samples, and the law of the rows ahead."""
+"""Rows that have not been seen: samples, and the distribution of the rows ahead."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,8 +22,8 @@ def draw_index(probs: Float[Array, "choices ..."], uniform: Array) -> Int[Array,
     return jnp.sum((edges <= uniform * edges[-1]) & (edges < edges[-1]), 0, dtype=jnp.int32)
 
 
-class Process(NamedTuple):
-    """A model about to make the rows of `future`, whose first hidden state has law `log_first`."""
+class Simulation(NamedTuple):
+    """A model about to make the rows of `future`. `log_first` is of the first hidden state."""
 
     emission: Emission
     graph: Graph
@@ -37,41 +37,43 @@ class Process(NamedTuple):
         items = (self.future, following, jnp.arange(len(self.future.y)))
         return jax.lax.scan(lambda carry, item: step(carry, *item), carry, items)[1]
 
-    def _moves(self, row: Rows) -> Float[Array, "states regimes"]:
-        moves = jnp.exp(self.log_transitions(row)[..., 0])
-        return moves / moves.sum(1, keepdims=True)
+    def _transitions(self, row: Rows) -> Float[Array, "states regimes"]:
+        transitions = jnp.exp(self.log_transitions(row)[..., 0])
+        return transitions / transitions.sum(1, keepdims=True)
 
     def _push(self, values: Float[Array, "states ..."], row: Rows) -> Array:
-        moves = self._moves(row).reshape(self.graph.states, -1, *[1] * (values.ndim - 1))
-        return self.graph.merge(values[:, None] * moves, total, 0.0)
+        transitions = self._transitions(row).reshape(
+            self.graph.states, -1, *[1] * (values.ndim - 1)
+        )
+        return self.graph.merge(values[:, None] * transitions, total, 0.0)
 
-    def _laws(self) -> Float[Array, "horizon states"]:
-        def step(law: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
-            law = law / law.sum()
-            return self._push(law, following), law
+    def _state_probs(self) -> Float[Array, "horizon states"]:
+        def step(probs: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
+            probs = probs / probs.sum()
+            return self._push(probs, following), probs
 
         return self._scan(step, jnp.exp(self.log_first))
 
-    def _regime_laws(self) -> Float[Array, "horizon regimes"]:
-        return self.graph.to_regimes(self._laws().T, total).T
+    def _regime_probs(self) -> Float[Array, "horizon regimes"]:
+        return self.graph.to_regimes(self._state_probs().T, total).T
 
     def _emit(self, key: Array, state: Array, history: Array, row: Rows) -> Array:
         regime = state if self.emission.memory else state // self.graph.width
         drawn = self.emission.sample(key, regime, history, _exog(row))
         return jnp.reshape(drawn, history.shape[1:]).astype(history.dtype)
 
-    def _move(self, uniform: Array, state: Array, row: Rows) -> Array:
-        return self.graph.successors()[state, draw_index(self._moves(row)[state].T, uniform)]
+    def _next_state(self, uniform: Array, state: Array, row: Rows) -> Array:
+        return self.graph.successors()[state, draw_index(self._transitions(row)[state].T, uniform)]
 
     def sample(self, key: Array) -> tuple[Int[Array, " rows"], Float[Array, "rows channels"]]:
-        first_key, move_key, row_key = jax.random.split(key, 3)
+        first_key, chain_key, row_key = jax.random.split(key, 3)
         state = draw_index(jnp.exp(self.log_first), jax.random.uniform(first_key))
-        uniforms = jax.random.uniform(move_key, self.future.y.shape[:1])
+        uniforms = jax.random.uniform(chain_key, self.future.y.shape[:1])
 
-        def move(state: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
-            return self._move(uniforms[number], state, following), state
+        def advance(state: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
+            return self._next_state(uniforms[number], state, following), state
 
-        states = self._scan(move, state)
+        states = self._scan(advance, state)
         history = jnp.zeros_like(self.emission.blank_history())
         keys = jax.random.split(row_key, len(states))
         if not self.emission.order:
@@ -109,19 +111,21 @@ class Process(NamedTuple):
 
         def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
             states, histories = carry
-            move_key, row_key = jax.random.split(jax.random.fold_in(key, number))
+            chain_key, row_key = jax.random.split(jax.random.fold_in(key, number))
             keys = jax.random.split(row_key, FORECAST_PATHS)
             y = jax.vmap(self._emit, (0, 0, 0, None))(keys, states, histories, row)
             y = jnp.where(jnp.isnan(row.y), y + 0 * history.sum(), row.y)  # NaN if a lag is
-            states = self._move(jax.random.uniform(move_key, states.shape), states, following)
+            states = self._next_state(
+                jax.random.uniform(chain_key, states.shape), states, following
+            )
             return (states, jax.vmap(pushed)(histories, y)), summarise(y)
 
         histories = jnp.broadcast_to(history, (FORECAST_PATHS, *history.shape))
-        return self._regime_laws(), self._scan(step, (states, histories))
+        return self._regime_probs(), self._scan(step, (states, histories))
 
     def moments(self, key: Array, history: Array) -> tuple[Array, Any, Any]:
         """Regime probabilities, means and variances: exact, but for a user's own emission."""
-        emission, probs = self.emission, self._regime_laws()
+        emission, probs = self.emission, self._regime_probs()
         if isinstance(emission, LinearEmission):
             return probs, *self._linear_moments(emission.linear(), history)
         if not emission.can_sample:
@@ -147,7 +151,7 @@ class Process(NamedTuple):
         noise = each(form.noise.covariance())
         heavy = jnp.isinf(noise).any((1, 2))
         noise = jnp.where(heavy[:, None, None], 0, noise)
-        laws = self._laws()
+        by_row = self._state_probs()
 
         def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
             centre, first, second = carry
@@ -155,23 +159,23 @@ class Process(NamedTuple):
             drawn = jnp.isnan(row.y)
             shift = shift.at[:, :channels].set(jnp.where(drawn, shift[:, :channels], row.y))
             slopes = slopes.at[:, :channels].multiply(drawn[:, None])
-            law, means = laws[number], shift + matmul(slopes, centre)
+            probs, means = by_row[number], shift + matmul(slopes, centre)
             first = einsum("sij,sj->si", slopes, first)
-            centre = matmul(law, means) + first.sum(0)
+            centre = matmul(probs, means) + first.sum(0)
             offset = means - centre
             cross = first[:, :, None] * offset[:, None]
             second = matmul(matmul(slopes, second), slopes.mT) + cross + cross.mT
-            second += law[:, None, None] * offset[:, :, None] * offset[:, None]
+            second += probs[:, None, None] * offset[:, :, None] * offset[:, None]
             second = second.at[:, :channels, :channels].add(
-                law[:, None, None] * noise * (drawn & drawn[:, None])
+                probs[:, None, None] * noise * (drawn & drawn[:, None])
             )
-            first += law[:, None] * offset
+            first += probs[:, None] * offset
             found = centre[:channels], jnp.diagonal(second.sum(0))[:channels]
             return (centre, self._push(first, following), self._push(second, following)), found
 
         zeros = jnp.zeros((self.graph.states, len(lags), len(lags)))
         mean, variance = self._scan(step, (lags, zeros[:, 0], zeros))
-        unbounded = jnp.any((laws > 0) & heavy, 1)
+        unbounded = jnp.any((by_row > 0) & heavy, 1)
         unbounded = jnp.cumsum(unbounded) > 0 if len(history) else unbounded
         return mean, jnp.where(unbounded[:, None], jnp.inf, variance)
 

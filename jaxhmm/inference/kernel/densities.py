@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.engine import Length
 from jaxhmm.emissions.gaussian import Linear
-from jaxhmm.inference.kernel.method import Evidence, Method, Weights
+from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights
 from jaxhmm.inference.kernel.references import Reach, References, closeness, over_windows
-from jaxhmm.inference.kernel.systems import Matrices, Sides, Solution, solve_adaptive
+from jaxhmm.inference.kernel.systems import Matrices, Sides, SystemSolution, solve_adaptive
 
 FARTHEST = 1e9  # standard units; squared distances must not overflow
 
@@ -62,11 +62,11 @@ class Neighbourhood(NamedTuple):
         return jnp.stack(sums, -1) / self.mass[:, None]
 
 
-class DensityMatching(Method):
+class DensityMatching(KernelMethod):
     """A reference's values are the row itself and each regime's conditional mean there."""
 
     form: Linear
-    solve: Callable[[Matrices, Sides], Solution] = eqx.field(static=True)
+    solve: Callable[[Matrices, Sides], SystemSolution] = eqx.field(static=True)
 
     @property
     def regimes(self) -> int:
@@ -88,10 +88,12 @@ class DensityMatching(Method):
     ) -> tuple[None, References]:
         return None, self._references(series, self._past())
 
-    def estimate(self, block: References, near: References, counts: Array) -> Weights:
+    def estimate(self, block: References, near: References, counts: Array) -> RegimeWeights:
         return self._estimate(self._past() - 1, block, near, counts)
 
-    def interpolate(self, series: Evidence, length: Length, reference: Evidence | None) -> Weights:
+    def interpolate(
+        self, series: Evidence, length: Length, reference: Evidence | None
+    ) -> RegimeWeights:
         # The next `order` rows depend on this one through their lags, so they are no context.
         shifts = np.concatenate([self._past(), -self.order - np.arange(1, self.lags)])
         earlier = References.empty(0, len(shifts), 1 + self.regimes)
@@ -139,7 +141,7 @@ class DensityMatching(Method):
 
     def _estimate(
         self, powers: np.ndarray, block: References, near: References, counts: Array
-    ) -> Weights:
+    ) -> RegimeWeights:
         scales = self.bandwidth[1] * self.bandwidth[2] ** powers
         near = near.replace(context=near.context / scales)
         around = Neighbourhood.of(block.context / scales, near, counts)
@@ -155,4 +157,4 @@ class DensityMatching(Method):
             "system": jnp.where(block.usable, own.system, -1),
             "condition": jnp.where(block.usable, own.condition, jnp.inf),
         }
-        return Weights(shrunk(centre.weights), shrunk(fitted), extras)
+        return RegimeWeights(shrunk(centre.weights), shrunk(fitted), extras)

@@ -13,8 +13,8 @@ from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import history_after
 from jaxhmm.inference.kernel.gaps import LastLags
-from jaxhmm.inference.kernel.method import Evidence, Method, Weights, normalised
-from jaxhmm.inference.kernel.paths import Paths
+from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights, normalised
+from jaxhmm.inference.kernel.paths import ForecastPaths
 from jaxhmm.inference.kernel.references import References
 from jaxhmm.inputs.series import Rows
 
@@ -30,7 +30,7 @@ class KernelBelief(Block):
 
 class KernelEngine(Engine):
     emission: Emission
-    method: Method
+    method: KernelMethod
     reference: Float[Array, "rows channels"] | None
 
     def init(self, key: Array) -> KernelBelief:
@@ -47,7 +47,7 @@ class KernelEngine(Engine):
 
     def absorb(
         self, belief: KernelBelief, rows: Rows, length: Any
-    ) -> tuple[KernelBelief, Evidence, Weights]:
+    ) -> tuple[KernelBelief, Evidence, RegimeWeights]:
         """The belief after the rows, their evidence, and their causal weights."""
         series = self.evidence(rows, belief.history)
         tracker, seen = self.method.describe(belief.tracker, series, length)
@@ -90,9 +90,9 @@ class KernelEngine(Engine):
     def simulate(
         self, belief: KernelBelief, future: Rows, key: Array, summarise: Callable[[Array], Any]
     ) -> tuple[Float[Array, "horizon regimes"], Any]:
-        weights, draws = Paths(self.emission, self.method, self.evidence, belief, future).simulate(
-            key
-        )
+        weights, draws = ForecastPaths(
+            self.emission, self.method, self.evidence, belief, future
+        ).simulate(key)
         return normalised(weights), jax.lax.map(summarise, draws)
 
     def _blank_history(self) -> Array:
@@ -106,13 +106,13 @@ class KernelEngine(Engine):
         return self.evidence(rows, self._blank_history())
 
 
-def log_below_peak(series: Evidence, causal: Weights) -> Float[Array, " rows"]:
+def log_below_peak(series: Evidence, causal: RegimeWeights) -> Float[Array, " rows"]:
     """Each row's log predictive density, less `log_peak`."""
     # Over the weights' own sum, so that a row with no evidence adds exactly 0.
     return jnp.log(jnp.sum(causal.predictive * series.ratios, -1) / jnp.sum(causal.predictive, -1))
 
 
-def _estimate(series: Evidence, weights: Weights, causal: Weights) -> Estimate:
+def _estimate(series: Evidence, weights: RegimeWeights, causal: RegimeWeights) -> Estimate:
     """Vasilyev (2014), equation 4."""
     probs = normalised(weights.fitted * series.ratios)
     return Estimate(probs, series.log_peak + log_below_peak(series, causal), weights.extras)

@@ -17,18 +17,18 @@ from jaxhmm.inference.kernel.batching import one_by_one
 from jaxhmm.inference.kernel.method import normalised
 
 
-class Design(NamedTuple):
+class FilterDesign(NamedTuple):
     rate: float  # at first, the regime is drawn afresh with this probability at each row
     learns: bool = False
     phases: int = 1  # a stay passes through so many phases, which makes its length regular
 
 
 BANK = (
-    *(Design(rate) for rate in (0.01, 0.03, 0.1, 0.3, 1.0)),
-    Design(0.05, learns=True),
-    Design(1.0, learns=True),
-    Design(0.15, learns=True, phases=4),
-    Design(0.6, learns=True, phases=8),
+    *(FilterDesign(rate) for rate in (0.01, 0.03, 0.1, 0.3, 1.0)),
+    FilterDesign(0.05, learns=True),
+    FilterDesign(1.0, learns=True),
+    FilterDesign(0.15, learns=True, phases=4),
+    FilterDesign(0.6, learns=True, phases=8),
 )
 RATE, LEARNS, PHASES = map(np.array, zip(*BANK, strict=True))
 # Phases count down: a regime is entered at the pilot's highest phase, and left from phase 0.

@@ -11,14 +11,14 @@ from jaxtyping import Array
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.engine import Length
 from jaxhmm.inference.kernel.filter_bank import Pilots, fly
-from jaxhmm.inference.kernel.method import Evidence, Method, Weights, normalised
+from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights, normalised
 from jaxhmm.inference.kernel.references import Reach, References, closeness, over_windows
 
 # One Newton step overshoots where the pilots err the same way on every reference.
 LONGEST_STEP = 2.0
 
 
-class LocalLikelihood(Method):
+class LocalLikelihood(KernelMethod):
     """A reference's values are the pilots' prior and the row's surprise: posterior less prior."""
 
     regimes: int = eqx.field(static=True)
@@ -39,7 +39,7 @@ class LocalLikelihood(Method):
         values = jnp.concatenate([prior, normalised(prior * series.ratios) - prior], -1)
         return tracker, References(context, values, jnp.any(series.ratios < 1, -1))
 
-    def estimate(self, block: References, near: References, counts: Array) -> Weights:
+    def estimate(self, block: References, near: References, counts: Array) -> RegimeWeights:
         """One Newton step on the kernel-weighted log-likelihood of a tilt of the prior."""
         scales, caution = jnp.repeat(self.bandwidth[:2], self.regimes), self.bandwidth[2]
         queries = block.context / scales
@@ -52,9 +52,11 @@ class LocalLikelihood(Method):
         # Surprises sum to zero, so K separate steps would overshoot by K / (K - 1).
         tilt = jnp.exp(step * (1 - 1 / self.regimes))
         weights = normalised(block.values[:, : self.regimes] * tilt)
-        return Weights(weights, weights)
+        return RegimeWeights(weights, weights)
 
-    def interpolate(self, series: Evidence, length: Length, reference: Evidence | None) -> Weights:
+    def interpolate(
+        self, series: Evidence, length: Length, reference: Evidence | None
+    ) -> RegimeWeights:
         """Vasilyev (2014), equation 8, from pilots that have already been through the series."""
         rows = jnp.arange(len(series.ratios))
         backwards = jnp.where(rows < length, length - 1 - rows, rows)
@@ -80,4 +82,4 @@ class LocalLikelihood(Method):
         forward, backward = jax.lax.map(one_way, jnp.array([False, True]))
         posterior = jnp.where((rows < length)[:, None], normalised(forward * series.ratios), 0)
         weights = normalised(forward * backward / (1 / self.regimes + posterior.sum(0)))
-        return Weights(weights, weights)
+        return RegimeWeights(weights, weights)

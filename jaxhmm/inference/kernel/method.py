@@ -21,7 +21,7 @@ class Evidence(NamedTuple):
     usable: Bool[Array, " rows"]  # the emission could be evaluated
 
 
-class Weights(NamedTuple):
+class RegimeWeights(NamedTuple):
     """Vasilyev's u: each regime's probability before the row's own density is counted."""
 
     predictive: Float[Array, "rows regimes"]  # has not seen the row, so it may score it
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
     extras: dict[str, Array] | None = None
 
 
-class Method(eqx.Module):
+class KernelMethod(eqx.Module):
     """A tracker turns rows into references; a kernel over their contexts then gives the weights."""
 
     bandwidth: Float[Array, "3"]
@@ -56,14 +56,16 @@ class Method(eqx.Module):
         """Each row as a reference. Its context depends on earlier rows only."""
 
     @abc.abstractmethod
-    def estimate(self, block: References, near: References, counts: Array) -> Weights:
+    def estimate(self, block: References, near: References, counts: Array) -> RegimeWeights:
         """The weights of a block of rows: an `Estimator`."""
 
     @abc.abstractmethod
-    def interpolate(self, series: Evidence, length: Length, reference: Evidence | None) -> Weights:
+    def interpolate(
+        self, series: Evidence, length: Length, reference: Evidence | None
+    ) -> RegimeWeights:
         """Weights given the whole series."""
 
-    def weigh(self, memory: References, series: References, length: Length | int) -> Weights:
+    def weigh(self, memory: References, series: References, length: Length | int) -> RegimeWeights:
         """Strictly causal weights."""
         return over_windows(self.estimate, memory, series, length, Reach(self.window))
 

@@ -15,7 +15,7 @@ from jaxhmm.emissions.gaussian import Autoregression, Gaussian
 from jaxhmm.inference.kernel.densities import DensityMatching
 from jaxhmm.inference.kernel.engine import KernelEngine
 from jaxhmm.inference.kernel.likelihood import LocalLikelihood
-from jaxhmm.inference.kernel.method import Method
+from jaxhmm.inference.kernel.method import KernelMethod
 from jaxhmm.inference.kernel.systems import solve_adaptive, solve_plain
 from jaxhmm.inputs import series
 
@@ -114,7 +114,7 @@ class KernelHMM(Model):
     def engine(self, hint: Any) -> KernelEngine:
         emission: Any = self.emission
         window = self.window or WINDOW
-        method: Method
+        method: KernelMethod
         if self.method in SOLVERS:
             lags, solve = self.lags or max(CONTEXT_LAGS, emission.order), SOLVERS[self.method]
             method = DensityMatching(self.bandwidth, lags, window, emission.linear(), solve)

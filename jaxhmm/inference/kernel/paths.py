@@ -13,7 +13,7 @@ from jaxhmm.backend.numerics import if_any
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import pushed
-from jaxhmm.inference.kernel.method import Evidence, Method
+from jaxhmm.inference.kernel.method import Evidence, KernelMethod
 from jaxhmm.inference.kernel.references import References
 from jaxhmm.inputs.series import Rows
 
@@ -21,12 +21,12 @@ DRAWN_ROWS_AT_ONCE = 512
 FEWEST_PATHS_AT_ONCE = 16
 
 
-class Paths(NamedTuple):
+class ForecastPaths(NamedTuple):
     """A group of paths is one block of rows. Its references are the real past, held once, and
     every row that the group has drawn, of which each path counts only its own."""
 
     emission: Emission
-    method: Method
+    method: KernelMethod
     evidence: Callable[[Rows, Array], Evidence]
     belief: Any
     future: Rows

@@ -24,20 +24,20 @@ RIDGE = 1e-6
 SWEEPS = 20
 
 
-class Solution(NamedTuple):
+class SystemSolution(NamedTuple):
     weights: Float[Array, "rows regimes"]
     system: Int[Array, " rows"]
     condition: Float[Array, " rows"]
 
 
-def solve_plain(matrices: Matrices, sides: Sides) -> Solution:
+def solve_plain(matrices: Matrices, sides: Sides) -> SystemSolution:
     """The sum and the first K - 1 derivatives, counting the density itself."""
     regimes = matrices.shape[-1]
     matrices, sides = matrices[:, :regimes], sides[:, :regimes]
     return _solve_square(matrices, sides, jnp.ones(len(sides), jnp.int32))
 
 
-def solve_adaptive(matrices: Matrices, sides: Sides) -> Solution:
+def solve_adaptive(matrices: Matrices, sides: Sides) -> SystemSolution:
     """For two regimes the best-conditioned pair of equations; for more, all of them at once."""
     regimes = matrices.shape[-1]
     if regimes != 2:
@@ -68,7 +68,7 @@ def _rescaled(array: Array, axis: int | tuple[int, ...]) -> Array:
     return array * jnp.where(size > np.finfo(array.dtype).tiny ** 0.25, 1 / size, 0)
 
 
-def _solve_square(matrices: Matrices, sides: Sides, system: Array) -> Solution:
+def _solve_square(matrices: Matrices, sides: Sides, system: Array) -> SystemSolution:
     regimes, condition = matrices.shape[-1], condition_numbers(matrices)
     sound = condition <= WORST_CONDITION
     # A stand-in for each unsound system keeps the gradient finite.
@@ -81,7 +81,7 @@ def _solve_square(matrices: Matrices, sides: Sides, system: Array) -> Solution:
         found /= (a * d - b * c)[:, None]
     else:
         found = jnp.linalg.solve(matrices, sides[..., None])[..., 0]
-    return Solution(_on_simplex(found, sound), system, condition)
+    return SystemSolution(_on_simplex(found, sound), system, condition)
 
 
 def _on_simplex(found: Array, sound: Bool[Array, " rows"]) -> Array:
@@ -90,7 +90,7 @@ def _on_simplex(found: Array, sound: Bool[Array, " rows"]) -> Array:
     return found / found.sum(-1, keepdims=True)
 
 
-def _least_squares(matrices: Matrices, sides: Sides) -> Solution:
+def _least_squares(matrices: Matrices, sides: Sides) -> SystemSolution:
     """Fit the K derivatives on the simplex, by exact moves between pairs of weights."""
     rows, _, regimes = matrices.shape
     # The variance of the r-th derivative's estimate, relative to the density's.
@@ -117,4 +117,4 @@ def _least_squares(matrices: Matrices, sides: Sides) -> Solution:
     found = jax.lax.scan(move, jnp.full((regimes, rows), 1 / regimes, pull.dtype), moves)[0]
     condition = condition_numbers(jnp.concatenate([matrices[:, :1], design], 1))
     system = jnp.full(rows, LEAST_SQUARES, jnp.int32)
-    return Solution(_on_simplex(found.T, sound), system, condition)
+    return SystemSolution(_on_simplex(found.T, sound), system, condition)

@@ -1,4 +1,4 @@
-"""What the recursions read: each tile's moves and evidence, with its lanes on the last axis."""
+"""What the recursions read: each tile's transitions and evidence, with lanes on the last axis."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxhmm.backend import xla
 from jaxhmm.chains.base import Chain
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import Window, stack_or_empty
-from jaxhmm.inference.exact.forward_backward.semirings import Logs
+from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring
 from jaxhmm.inference.exact.forward_backward.tiling import Layout, Tile
 from jaxhmm.inputs.series import BLANK, Rows
 
@@ -31,15 +31,15 @@ class Problem(NamedTuple):
     length: Array
 
 
-def log_transitions_of(chain: Chain, arithmetic: Logs, covariates: Array | None) -> Array:
-    """The chain's moves from each hidden state, which the emission may have made more of."""
-    return arithmetic.graph.to_states(chain.log_transitions(covariates))
+def log_transitions_of(chain: Chain, semiring: LogSemiring, covariates: Array | None) -> Array:
+    """The chain's transitions from each hidden state, which the emission may have made more of."""
+    return semiring.graph.to_states(chain.log_transitions(covariates))
 
 
 @dataclasses.dataclass
-class Feed:
+class TileReader:
     problem: Problem
-    arithmetic: Logs
+    semiring: LogSemiring
     layout: Layout
     own_chains: bool  # whether each series has its own, or all share one
     own_emissions: bool
@@ -95,13 +95,13 @@ class Feed:
         return jax.tree.map(repeat, block)
 
     @cached_property
-    def moves(self) -> Callable[[Tile], Array]:
-        """A tile's moves out of each row: (S, K, rows, width), or (S, K, width or 1) if fixed."""
-        arithmetic, covariates = self.arithmetic, self.problem.rows.covariates
+    def transitions(self) -> Callable[[Tile], Array]:
+        """Out of each row of a tile: (S, K, rows, width), or (S, K, width or 1) if fixed."""
+        semiring, covariates = self.semiring, self.problem.rows.covariates
         chain, own = self._in_lanes(self.problem.chain, self.own_chains), self.own_chains
 
         def encoded(chain: Chain, covariates: Array | None = None) -> Array:
-            return arithmetic.encode(log_transitions_of(chain, arithmetic, covariates))
+            return semiring.encode(log_transitions_of(chain, semiring, covariates))
 
         if covariates is not None:
             ahead = self._cut(covariates[:, 1:], BLANK.covariates)
@@ -116,7 +116,7 @@ class Feed:
 
     def _tables(self) -> Callable[[Tile], Array]:
         """A tile's log evidence: (S, rows * width)."""
-        layout, graph, rows = self.layout, self.arithmetic.graph, self.problem.rows
+        layout, graph, rows = self.layout, self.semiring.graph, self.problem.rows
         prepare = eqx.filter_vmap(_prepared) if self.own_emissions else _prepared
         emission = self._in_lanes(prepare(self.problem.emission), self.own_emissions)
         y = self._cut(rows.y, BLANK.y)

@@ -13,15 +13,15 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import UNROLLED, float_dtype, larger, matmul, quick_log, total
-from jaxhmm.inference.exact.forward_backward.evidence import Feed
+from jaxhmm.inference.exact.forward_backward.evidence import TileReader
 from jaxhmm.inference.exact.forward_backward.semirings import (
     LARGEST_SLICED,
     MOST_COMPARED,
-    BestPath,
-    Logs,
-    Scaled,
+    LogSemiring,
+    MaxSemiring,
+    ScaledSemiring,
 )
-from jaxhmm.inference.exact.forward_backward.tiling import Pass, Tile, sweep
+from jaxhmm.inference.exact.forward_backward.tiling import Pass, Tile, run_passes
 
 # Two messages have met when they agree to this many roundings.
 MEETING = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-42}
@@ -33,7 +33,7 @@ BACKWARD = {"smoothed", "weights", "counts", "pairs", "first", "path"}
 
 
 @dataclasses.dataclass
-class Sweeps(Feed):
+class ForwardBackward(TileReader):
     """Compute `wanted`, which may hold these (for each series):
 
     total       the log-likelihood
@@ -41,10 +41,10 @@ class Sweeps(Feed):
     filtered    (T, K) probabilities; `log_states` (T, S) their logs for each hidden state
     final       (S,) the last row of `log_states`
     smoothed    (T, K) probabilities; `weights` the same for each row of the emission's table
-    first       (S,) the smoothed law of row 0's hidden state
-    pairs       (T, K, K) the probability of each move out of each row
-    counts      (S, K) the expected number of moves out of each hidden state
-    path        (T,) the regimes on the best path, if the arithmetic is `BestPath`
+    first       (S,) the smoothed distribution of row 0's hidden state
+    pairs       (T, K, K) the probability of each transition out of each row
+    counts      (S, K) the expected number of transitions out of each hidden state
+    path        (T,) the regimes on the best path, if the semiring is `MaxSemiring`
     """
 
     wanted: frozenset[str]
@@ -52,15 +52,15 @@ class Sweeps(Feed):
     def run(self) -> dict[str, Array]:
         if (
             "counts" in self.wanted
-            and isinstance(self.arithmetic, Scaled)
-            and self.arithmetic.graph.regimes > LARGEST_SLICED
+            and isinstance(self.semiring, ScaledSemiring)
+            and self.semiring.graph.regimes > LARGEST_SLICED
         ):
             return self._run_with_matrix_counts()
         layout, length = self.layout, self.problem.rows.y.shape[1]
         passes, names = [self._forward()], sorted(self.wanted)
         if self.wanted & BACKWARD:
             passes, names = [*passes, self._backward()], [*names, "scratch"]
-        found = sweep(layout, passes, self._buffers(names), self.remaining, self._met)
+        found = run_passes(layout, passes, self._buffers(names), self.remaining, self._met)
 
         def by_series(name: str, buffer: Array) -> Array:
             if name in ROW_BY_ROW:
@@ -73,13 +73,13 @@ class Sweeps(Feed):
         return {name: by_series(name, found[name]) for name in self.wanted}
 
     def _run_with_matrix_counts(self) -> dict[str, Array]:
-        """Two matrix products over the rows, in place of a product for each row and move."""
+        """Two matrix products over the rows, in place of a product for each row and transition."""
         wanted = self.wanted - {"counts"} | {"filtered", "weights"}
         found = dataclasses.replace(self, wanted=wanted).run()
-        moves = self.problem.chain.transition  # type: ignore[attr-defined]
+        transitions = self.problem.chain.transition  # type: ignore[attr-defined]
         before, later = found["filtered"][:, :-1], found["weights"][:, 1:]
-        revisions = self.arithmetic.divide(later, matmul(before, moves))
-        found["counts"] = moves * matmul(before.mT, revisions)
+        revisions = self.semiring.divide(later, matmul(before, transitions))
+        found["counts"] = transitions * matmul(before.mT, revisions)
         return {name: found[name] for name in self.wanted}
 
     @cached_property
@@ -87,7 +87,7 @@ class Sweeps(Feed):
         return self.layout.per_lane(self.problem.length) - self.layout.offsets()
 
     def _buffers(self, names: Any) -> dict[str, Array]:
-        layout, graph = self.layout, self.arithmetic.graph
+        layout, graph = self.layout, self.semiring.graph
         states, regimes = graph.states, graph.regimes
         by_row = {
             "filtered": (regimes,),
@@ -124,19 +124,19 @@ class Sweeps(Feed):
         return buffers | {name: store(name, buffers[name]) for name in values if name in buffers}
 
     def _met(self, message: Array, earlier: Array) -> Array:
-        close = self.arithmetic.close(message, earlier, MEETING[float_dtype()])
+        close = self.semiring.close(message, earlier, MEETING[float_dtype()])
         # After an impossible or undefined row there is nothing left to get right.
-        return close | ~total(message > self.arithmetic.zero, jnp.logical_or)
+        return close | ~total(message > self.semiring.zero, jnp.logical_or)
 
     def _scan(
-        self, step: Callable, message: Array, moves: Array, *inputs: Array, reverse: bool
+        self, step: Callable, message: Array, transitions: Array, *inputs: Array, reverse: bool
     ) -> Any:
-        """Run `step(row, message, moves, *inputs)` over a tile's rows."""
+        """Run `step(row, message, transitions, *inputs)` over a tile's rows."""
 
-        def loop(message: Array, moves: Array, *inputs: Array) -> Any:
+        def loop(message: Array, transitions: Array, *inputs: Array) -> Any:
             def advance(carry: tuple[Any, Array], _: None) -> Any:
                 row, message = carry
-                own = _at(moves, row, 2) if moves.ndim == 4 else moves
+                own = _at(transitions, row, 2) if transitions.ndim == 4 else transitions
                 message, found = step(row, message, own, *inputs)
                 return (row + (-1 if reverse else 1), message), found
 
@@ -145,19 +145,21 @@ class Sweeps(Feed):
             (_, message), found = lax.scan(advance, first, length=rows, reverse=reverse)
             return message, found
 
-        fits = self.layout.width <= kernel_width(self.arithmetic, self.own_chains)
-        return (xla.one_kernel(loop) if self.hints and fits else loop)(message, moves, *inputs)
+        fits = self.layout.width <= kernel_width(self.semiring, self.own_chains)
+        return (xla.one_kernel(loop) if self.hints and fits else loop)(
+            message, transitions, *inputs
+        )
 
     def _forward(self) -> Pass:
-        arithmetic, layout = self.arithmetic, self.layout
-        tables, moves, remaining = self._tables(), self.moves, self.remaining
+        semiring, layout = self.semiring, self.layout
+        tables, transitions, remaining = self._tables(), self.transitions, self.remaining
         # Row 0's prior joins its evidence, since only logs can hold a prior with zeros.
         opens = layout.offsets() == 0
         log_prior = jnp.where(opens, layout.per_lane(self.problem.log_prior).T, 0)
 
-        def step(row: Array, prior: Array, moves: Array, evidence: Array) -> Any:
-            filtered, norm = arithmetic.absorb(prior, _at(evidence, row, 1))
-            return arithmetic.push(filtered, moves), (filtered if keeps_rows else None, norm)
+        def step(row: Array, prior: Array, transitions: Array, evidence: Array) -> Any:
+            filtered, norm = semiring.absorb(prior, _at(evidence, row, 1))
+            return semiring.push(filtered, transitions), (filtered if keeps_rows else None, norm)
 
         def body(tile: Tile, prior: Array, buffers: dict) -> tuple[Array, dict]:
             table = self._apart(lambda *at: tables(Tile(layout, *at)), *tile[1:3])
@@ -165,24 +167,24 @@ class Sweeps(Feed):
             first = self._apart(lambda table, more: table[:, : layout.width] + more, table, opening)
             table = lax.dynamic_update_slice(table, first, (0, 0))
             peak = self._apart(_peak, table)
-            evidence = self._by_lane(
-                self._apart(lambda t, p: arithmetic.encode(t - p), table, peak)
+            evidence = self._by_lane(self._apart(lambda t, p: semiring.encode(t - p), table, peak))
+            prior, (filtered, norms) = self._scan(
+                step, prior, transitions(tile), evidence, reverse=False
             )
-            prior, (filtered, norms) = self._scan(step, prior, moves(tile), evidence, reverse=False)
             rows_left = tile.of_lanes(remaining)
             real = tile.row + jnp.arange(layout.rows, dtype=jnp.int32)[:, None] < rows_left
 
             def final() -> Array:
                 last = jnp.clip(rows_left - 1 - tile.row, 0, layout.rows - 1)[None, None]
-                return arithmetic.log(jnp.take_along_axis(filtered, last, 0, mode="clip")[0])
+                return semiring.log(jnp.take_along_axis(filtered, last, 0, mode="clip")[0])
 
             values = {
                 "total": lambda: self._sum_terms(norms.ravel(), peak, real.ravel()),
                 "terms": lambda: self._by_lane(
                     self._apart(partial(self._terms), norms.ravel(), peak)
                 ),
-                "filtered": lambda: self._to_regimes(arithmetic.plain(filtered)),
-                "log_states": lambda: arithmetic.log(filtered),
+                "filtered": lambda: self._to_regimes(semiring.plain(filtered)),
+                "log_states": lambda: semiring.log(filtered),
                 "final": final,
                 "scratch": lambda: filtered,
             }
@@ -192,64 +194,66 @@ class Sweeps(Feed):
         return Pass(body, self._uninformed(), reverse=False)
 
     def _terms(self, norms: Float[Array, " cells"], peak: Float[Array, " cells"]) -> Array:
-        quick = self.hints and isinstance(self.arithmetic, Scaled) and norms.dtype == np.float64
-        return (quick_log if quick else self.arithmetic.log)(norms) + peak
+        quick = (
+            self.hints and isinstance(self.semiring, ScaledSemiring) and norms.dtype == np.float64
+        )
+        return (quick_log if quick else self.semiring.log)(norms) + peak
 
     def _sum_terms(self, norms: Array, peak: Array, real: Array) -> Float[Array, " width"]:
         """Each lane's log-likelihood of its `real` rows in this tile. Arrays are flat."""
-        arithmetic, width = self.arithmetic, self.layout.width
-        norms, peak = jnp.where(real, norms, arithmetic.one), jnp.where(real, peak, 0)
+        semiring, width = self.semiring, self.layout.width
+        norms, peak = jnp.where(real, norms, semiring.one), jnp.where(real, peak, 0)
         even = self.layout.rows // FOLDS * FOLDS * width * self.hints
         # One `log` for as many normalisers as cannot underflow together, and sums of slices, which
         # XLA runs several times faster than a reduction.
         together = FOLDS if norms.dtype == np.float64 else 2
 
         def folded(norms: Array, peak: Array) -> Array:
-            products = total(
-                norms[:even].reshape(together, FOLDS // together, -1), arithmetic.times
-            )
-            return total(arithmetic.log(products)) + total(peak[:even].reshape(FOLDS, -1))
+            products = total(norms[:even].reshape(together, FOLDS // together, -1), semiring.times)
+            return total(semiring.log(products)) + total(peak[:even].reshape(FOLDS, -1))
 
-        terms = arithmetic.log(norms[even:]) + peak[even:]
+        terms = semiring.log(norms[even:]) + peak[even:]
         if even:
             terms = jnp.concatenate([self._apart(folded, norms, peak), terms])
         return terms.reshape(-1, width).sum(0)
 
     def _uninformed(self) -> Array:
-        shape = (self.arithmetic.graph.states, self.layout.lanes)
-        return jnp.full(shape, self.arithmetic.one, float_dtype())
+        shape = (self.semiring.graph.states, self.layout.lanes)
+        return jnp.full(shape, self.semiring.one, float_dtype())
 
     def _to_regimes(self, values: Float[Array, "rows states ..."]) -> Array:
-        return self.arithmetic.graph.to_regimes(values.swapaxes(0, 1), total).swapaxes(0, 1)
+        return self.semiring.graph.to_regimes(values.swapaxes(0, 1), total).swapaxes(0, 1)
 
     def _backward(self) -> Pass:
-        arithmetic, layout, graph = self.arithmetic, self.layout, self.arithmetic.graph
-        moves, remaining = self.moves, self.remaining
-        counts_moves = bool(self.wanted & {"counts", "pairs"})
-        exact_sums = "smoothed" in self.wanted and isinstance(arithmetic, Scaled)
+        semiring, layout, graph = self.semiring, self.layout, self.semiring.graph
+        transitions, remaining = self.transitions, self.remaining
+        counts_transitions = bool(self.wanted & {"counts", "pairs"})
+        exact_sums = "smoothed" in self.wanted and isinstance(semiring, ScaledSemiring)
 
-        def step(row: Array, later: Array, moves: Array, filtered: Array, last_row: Array) -> Any:
+        def step(
+            row: Array, later: Array, transitions: Array, filtered: Array, last_row: Array
+        ) -> Any:
             filtered = _at(filtered, row, 0)
-            smoothed = arithmetic.look_back(later, filtered, moves, row >= last_row)
-            revision = arithmetic.revision(later, filtered, moves) if counts_moves else None
-            shown = (
-                arithmetic.divide(smoothed, arithmetic.add(smoothed)) if exact_sums else smoothed
+            smoothed = semiring.look_back(later, filtered, transitions, row >= last_row)
+            revision = (
+                semiring.revision(later, filtered, transitions) if counts_transitions else None
             )
+            shown = semiring.divide(smoothed, semiring.add(smoothed)) if exact_sums else smoothed
             return smoothed, (shown, revision)
 
         def body(tile: Tile, later: Array, buffers: dict) -> tuple[Array, dict]:
-            filtered, own = tile.recall(buffers["scratch"]), moves(tile)
+            filtered, own = tile.recall(buffers["scratch"]), transitions(tile)
             last_row = tile.of_lanes(remaining) - 1 - tile.row
             later, (smoothed, revisions) = self._scan(
                 step, later, own, filtered, last_row, reverse=True
             )
             rows = jnp.arange(layout.rows, dtype=jnp.int32)[:, None, None]
-            plain = arithmetic.plain(smoothed)
+            plain = semiring.plain(smoothed)
 
             def pairs() -> Array:
                 each = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own
-                ahead = arithmetic.times(each, jax.vmap(graph.spread)(revisions))
-                flows = arithmetic.plain(arithmetic.times(filtered[:, :, None], ahead))
+                ahead = semiring.times(each, jax.vmap(graph.spread)(revisions))
+                flows = semiring.plain(semiring.times(filtered[:, :, None], ahead))
                 return jnp.where(rows[..., None] < last_row, flows, 0)
 
             def weights() -> Array:
@@ -270,23 +274,23 @@ class Sweeps(Feed):
                 "path": lambda: self._apart(path, smoothed),
             }
             # Rounding would otherwise build up over a million rows.
-            later = arithmetic.divide(later, arithmetic.add(later))
+            later = semiring.divide(later, semiring.add(later))
             return later, self._store(tile, buffers, values)
 
         start = self._uninformed()
-        start = arithmetic.divide(start, arithmetic.add(start))
+        start = semiring.divide(start, semiring.add(start))
         return Pass(body, start, reverse=True)
 
 
-def kernel_width(arithmetic: Logs, own_chains: bool) -> int:
+def kernel_width(semiring: LogSemiring, own_chains: bool) -> int:
     """The most lanes whose step fits in one kernel; 0 if it cannot be one."""
-    graph = arithmetic.graph
+    graph = semiring.graph
     if graph.states > UNROLLED:
         return 0
-    if isinstance(arithmetic, Scaled) and arithmetic.multiplies_matrices(1 + own_chains):
+    if isinstance(semiring, ScaledSemiring) and semiring.multiplies_matrices(1 + own_chains):
         return 0
-    per_move = {Scaled: 2, BestPath: 4, Logs: 12}[type(arithmetic)]
-    lanes = xla.KERNEL_FLOPS // (graph.states * (per_move * graph.regimes + 8))
+    per_transition = {ScaledSemiring: 2, MaxSemiring: 4, LogSemiring: 12}[type(semiring)]
+    lanes = xla.KERNEL_FLOPS // (graph.states * (per_transition * graph.regimes + 8))
     return min(WIDEST_KERNEL, 1 << (lanes.bit_length() - 1)) if lanes else 0
 
 

@@ -15,8 +15,12 @@ from jaxtyping import Array
 from jaxhmm.backend.numerics import if_any
 from jaxhmm.backend.sharding import on_each_device, open_mesh
 from jaxhmm.inference.exact.forward_backward.evidence import Problem
-from jaxhmm.inference.exact.forward_backward.semirings import Logs, Scaled, smallest_scaled_move
-from jaxhmm.inference.exact.forward_backward.sequential import Sweeps, kernel_width
+from jaxhmm.inference.exact.forward_backward.semirings import (
+    LogSemiring,
+    ScaledSemiring,
+    smallest_scaled_transition,
+)
+from jaxhmm.inference.exact.forward_backward.sequential import ForwardBackward, kernel_width
 from jaxhmm.inference.exact.forward_backward.tiling import Layout
 
 # Numbers in one tile's table: on a CPU it should transpose within the L1 cache.
@@ -24,20 +28,20 @@ CPU_TILE, ACCELERATOR_TILE = 2**14, 2**22
 ACCELERATOR_LANES = 2**13
 
 Mixing = Literal["dense", "sparse", "never", "unknown"]
-"""What is known of a chain's moves: none is tiny, so scaled probabilities are safe; some may be;
-the chain never forgets where it began, so chunks would gain nothing; or they are traced."""
+"""What is known of a chain's transitions: none is tiny, so scaled probabilities are safe; some may
+be; the chain never forgets where it began, so chunks would gain nothing; or they are traced."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Which results of `Sweeps` are wanted, and in which arithmetic.
+    """Which results of `ForwardBackward` are wanted, and in which semiring.
 
-    If `mixing` is unknown, the arithmetic is scaled unless the transitions turn out to forbid it.
+    If `mixing` is unknown, the semiring is scaled unless the transitions turn out to forbid it.
     `finish` turns one series' results into others, while they are still in the cache.
     """
 
     wanted: frozenset[str]
-    arithmetic: Logs
+    semiring: LogSemiring
     mixing: Mixing = "sparse"
     finish: Callable[[Problem, dict[str, Array]], Any] | None = None
 
@@ -49,10 +53,10 @@ def infer(request: Request, problem: Problem) -> dict[str, Array]:
     """The wanted results for one series."""
     if request.mixing != "unknown":
         return _infer(problem, request=request)
-    scaled = dataclasses.replace(request, arithmetic=Scaled(request.arithmetic.graph))
+    scaled = dataclasses.replace(request, semiring=ScaledSemiring(request.semiring.graph))
     log_transitions = lax.stop_gradient(problem.chain.log_transitions(None))
     return if_any(
-        log_transitions < np.log(smallest_scaled_move(log_transitions.dtype)),
+        log_transitions < np.log(smallest_scaled_transition(log_transitions.dtype)),
         lambda: _infer(problem, request=request),
         lambda: _infer(problem, request=scaled),
     )
@@ -68,10 +72,10 @@ def _infer(problem: Problem, *, request: Request) -> dict[str, Array]:
 def _(primals: tuple, tangents: tuple, *, request: Request) -> Any:
     def plain_scan(problem: Problem) -> dict[str, Array]:
         layout = Layout.whole(1, len(problem.rows.y))
-        sweeps = Sweeps(
-            _as_batch(problem), request.arithmetic, layout, False, False, False, request.wanted
+        passes = ForwardBackward(
+            _as_batch(problem), request.semiring, layout, False, False, False, request.wanted
         )
-        found = _first(sweeps.run())
+        found = _first(passes.run())
         return found if request.finish is None else request.finish(problem, found)
 
     return eqx.filter_jvp(plain_scan, primals, tangents)
@@ -128,8 +132,8 @@ def _solve(request: Request, problem: Problem, owns: tuple[bool, ...], cpu: bool
     layout = _layout(request, problem, owns[0], cpu)
     axes = Problem(*(eqx.if_array(0) if own else None for own in owns))  # type: ignore[arg-type]
     if (size := layout.panel) == series:
-        found = Sweeps(
-            problem, request.arithmetic, layout, owns[0], owns[1], cpu, request.wanted
+        found = ForwardBackward(
+            problem, request.semiring, layout, owns[0], owns[1], cpu, request.wanted
         ).run()
         return (
             found
@@ -164,13 +168,13 @@ def _solve(request: Request, problem: Problem, owns: tuple[bool, ...], cpu: bool
 
 def _layout(request: Request, problem: Problem, own_chains: bool, cpu: bool) -> Layout:
     series, length, channels = problem.rows.y.shape
-    graph = request.arithmetic.graph
+    graph = request.semiring.graph
     shortest = length if request.mixing == "never" else problem.history.shape[1]
     per_row = max(graph.states, channels // 2)
     if not cpu:
         width = max(series, ACCELERATOR_LANES // -(-graph.states // 8))
         return Layout.tiled(series, length, width, ACCELERATOR_TILE // per_row, shortest)
-    width = kernel_width(request.arithmetic, own_chains)
+    width = kernel_width(request.semiring, own_chains)
     if width < 16:
         width = max(1, min(256, 2**13 // graph.states))
     if open_mesh(problem.rows) is not None:

@@ -84,7 +84,7 @@ class Layout(NamedTuple):
 
     @property
     def panel(self) -> int:
-        """How many series to take at a time. A sweep takes no more."""
+        """How many series to take at a time. A pass takes no more."""
         if self.chunks == 1:
             return self.width
         return 1 if self.lanes >= self.series * self.width else self.series
@@ -172,7 +172,7 @@ class Pass(NamedTuple):
     reverse: bool
 
 
-def sweep(
+def run_passes(
     layout: Layout,
     passes: list[Pass],
     buffers: Any,
@@ -205,7 +205,7 @@ class _Group(NamedTuple):
     """One pass over the lanes that run together."""
 
     tile: Tile
-    sweep: Pass
+    direction: Pass
     remaining: Int[Array, " width"]
 
     def _blocks(self) -> Array:
@@ -213,25 +213,29 @@ class _Group(NamedTuple):
         return jnp.clip(-(-jnp.max(self.remaining) // layout.rows), 0, layout.blocks)
 
     def _run_block(self, step: Array, blocks: Array, carry: tuple, active: Any = None) -> tuple:
-        block = blocks - 1 - step if self.sweep.reverse else step
-        return self.sweep.body(self.tile._replace(block=block, active=active), *carry)
+        block = blocks - 1 - step if self.direction.reverse else step
+        return self.direction.body(self.tile._replace(block=block, active=active), *carry)
 
     def run(self, buffers: Any) -> Any:
         """Run lanes that are whole series."""
-        carry = (self.sweep.start, buffers)
+        carry = (self.direction.start, buffers)
         if self.tile.layout.blocks == 1:
-            return self.sweep.body(self.tile, *carry)[1]
+            return self.direction.body(self.tile, *carry)[1]
         blocks = self._blocks()
         return lax.fori_loop(ZERO, blocks, lambda i, c: self._run_block(i, blocks, c), carry)[1]
 
     def settle(self, buffers: Any, ends: Array, met: Callable) -> tuple[Any, Array]:
         """Run chunks until each began with the message on which its neighbour ended."""
-        (layout, first_lane, *_), reverse, blocks = self.tile, self.sweep.reverse, self._blocks()
+        (layout, first_lane, *_), reverse, blocks = (
+            self.tile,
+            self.direction.reverse,
+            self._blocks(),
+        )
         lanes = first_lane + jnp.arange(layout.width, dtype=jnp.int32)
         follows = lanes % layout.chunks != (layout.chunks - 1 if reverse else 0)
         beside = jnp.clip(lanes[-1] + 1 if reverse else first_lane - 1, 0, layout.lanes - 1)
         outside = lax.dynamic_slice_in_dim(ends, beside, 1, 1)
-        start = self.tile.of_lanes(self.sweep.start, 1)
+        start = self.tile.of_lanes(self.direction.start, 1)
 
         def at(seen: Array, step: Any) -> Array:
             return lax.dynamic_index_in_dim(seen, step, 0, False, allow_negative_indices=False)

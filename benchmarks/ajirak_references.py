@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxhmm.backend.conjugate import RegressionPosterior
 from jaxhmm.datasets import ajirak
 from jaxhmm.inference.particle import streams
 from jaxhmm.inference.particle.channels import Channels
@@ -15,7 +16,7 @@ from jaxhmm.inference.particle.filtering import ParticleFilter
 from jaxhmm.inference.particle.maps import Map
 from jaxhmm.inference.particle.online import OnlineFilter
 from jaxhmm.inference.particle.proposal import Line
-from jaxhmm.inference.particle.regression import Student, Weights
+from jaxhmm.inference.particle.regression import Student
 from jaxhmm.inference.particle.system import GAUSSIAN_DOF, System
 from jaxhmm.inputs.series import Rows
 
@@ -73,7 +74,7 @@ def prior_map(key, outputs):
     """The paper's features alone, at length scale 1, with weights of unit prior variance."""
     noise, waves = 0.1, np.arange(103) > 2
     root = jnp.diag(waves / noise**0.5)
-    weights = Weights(jnp.zeros((103, outputs)), root, jnp.full(outputs, noise), jnp.asarray(4.0))
+    weights = RegressionPosterior(jnp.zeros((103, outputs)), root, jnp.full(outputs, noise), jnp.asarray(4.0))
     return Map(make_basis(jax.random.normal(key, (50, 2)), 1.0), weights)
 
 

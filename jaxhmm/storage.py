@@ -36,6 +36,10 @@ BLOCK_MODULES = (
     "inference.particle.model",
     "fitting.labelled.fit",
 )
+# What earlier releases called things: old class name to new and, by new class name, old field
+# name to new.
+RENAMED_BLOCKS: dict[str, str] = {}
+RENAMED_FIELDS: dict[str, dict[str, str]] = {}
 
 
 def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = None) -> None:
@@ -176,13 +180,16 @@ class _Decoder:
             return {key: self.decode(value) for key, value in node["dict"].items()}
         if "custom" in node:
             return self.custom(node["custom"], list(map(self.decode, node["leaves"])))
-        return self.block(_block_named(node["block"]), node["fields"])
+        return self.block(
+            _block_named(RENAMED_BLOCKS.get(node["block"], node["block"])), node["fields"]
+        )
 
     def block(self, kind: type, saved: dict[str, Any]) -> Any:
         fields = dataclasses.fields(kind)
         # A field added since the file was written takes its default.
         values = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
-        values |= {name: self.decode(value) for name, value in saved.items()}
+        renamed = RENAMED_FIELDS.get(kind.__name__, {})
+        values |= {renamed.get(name, name): self.decode(value) for name, value in saved.items()}
         if values.keys() != {field.name for field in fields}:
             raise ValueError(f"its {kind.__name__} has other fields than this jaxhmm expects.")
         return assemble(kind, values)

@@ -1,7 +1,9 @@
 """Positive-definite systems, in plain array operations.
 
-The matrices here are small and come in large batches. LAPACK takes those one by one, and jaxlib's
-batched calls can deadlock on a CPU with few cores when two of them run at once.
+The matrices here are small and come in large batches, which LAPACK takes one matrix at a time. In
+jaxlib 0.10 it also splits a large batch over XLA's thread pool and waits there, so it deadlocks
+when as many such calls run at once as the CPU has cores. Any call can become a batch under `vmap`,
+so compiled code uses this module.
 """
 
 import jax

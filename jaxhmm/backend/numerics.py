@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxhmm.backend.platform import by_platform
+
 # A GPU's default precision keeps only 10 bits of each factor.
 matmul = partial(jnp.matmul, precision="highest")
 einsum = partial(jnp.einsum, precision="highest")
@@ -155,9 +157,14 @@ def blank_if(failed: Array, array: Array) -> Array:
 
 @jax.custom_jvp
 def blank_in_place(failed: Array, array: Array) -> Array:
-    """`blank_if` for a large array. Unlike `cond`, a loop that does not run copies nothing."""
-    start = (_any_in_batch(failed), array)
-    return jax.lax.while_loop(lambda c: c[0], lambda c: (~c[0], blank_if(failed, c[1])), start)[1]
+    """`blank_if` for a large array. On a CPU, a loop that does not run copies nothing."""
+
+    def looped(failed: Array, array: Array) -> Array:
+        start = (_any_in_batch(failed), array)
+        end = jax.lax.while_loop(lambda c: c[0], lambda c: (~c[0], blank_if(failed, c[1])), start)
+        return end[1]
+
+    return by_platform(failed, array, cpu=looped, accelerator=blank_if)
 
 
 @blank_in_place.defjvp
@@ -172,3 +179,12 @@ def if_any(flags: Bool[Array, "..."], general: Callable[[], Any], usual: Callabl
     batch, so `general` must also be right for a series that did not need it.
     """
     return jax.lax.cond(_any_in_batch(flags), general, usual)
+
+
+def if_any_on_cpu(
+    flags: Bool[Array, "..."], general: Callable[[], Any], usual: Callable[[], Any]
+) -> Any:
+    """`if_any` for a `general` that takes one pass. An accelerator would wait longer to choose."""
+    return by_platform(
+        flags, cpu=lambda flags: if_any(flags, general, usual), accelerator=lambda _: general()
+    )

@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxhmm.backend import sharding, traces, xla
-from jaxhmm.backend.numerics import blank_if, blank_in_place, cast_floats, float_dtype, if_any
+from jaxhmm.backend.numerics import (
+    blank_if,
+    blank_in_place,
+    cast_floats,
+    float_dtype,
+    if_any_on_cpu,
+    is_traced,
+)
 from jaxhmm.core import status as checks
+from jaxhmm.core import validity
 from jaxhmm.core.engine import Belief, Engine, Estimate, Length
 from jaxhmm.core.results import Posterior, State
+from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Names, Rows
 
 Task = Callable[[Any, Belief, Rows, Length, Array], tuple[Belief, Estimate]]
@@ -47,7 +56,12 @@ class Plan:
         self.sizes: Sizes = (self.model(one) if rank else model).sizes()
         self.names: Names = model.names
         self.hint: Hashable = model.hint()
-        self._identity = (self.structure, self.constants, self.batch_shape, self.sizes, self.hint)
+        # Whether the parameters are inside their constraints; `None` if the pass must find out.
+        self.valid = None if is_traced(arrays) else not validity.violation(model)
+        if self.batch_shape and not self.valid:
+            self.valid = None
+        shapes = (self.structure, self.constants, self.batch_shape, self.sizes)
+        self._identity = (*shapes, self.hint, self.valid)
         self._hash = hash(self._identity)
 
     def __hash__(self) -> int:
@@ -75,13 +89,17 @@ class Plan:
     def engine(self, arrays: list[Any]) -> Engine:
         return self.model(cast_floats(arrays)).engine(self.hint)
 
+    def holds(self, arrays: list[Any]) -> Bool[Array, ""] | bool:
+        """Whether the parameters of one model are inside their constraints."""
+        return validity.holds(self.model(arrays)) if self.valid is None else self.valid
 
-def _over_batch(function: Callable, operands: list[Any], shapes: list[tuple[int, ...]]) -> Any:
+
+def over_batch(function: Callable, operands: list[Any], shapes: list[tuple[int, ...]]) -> Any:
     """Map `function` over the operands' batch shapes, which are aligned at their last axis."""
     batch = max(shapes, key=len)
     for shape in shapes:
         if shape != batch[len(batch) - len(shape) :]:
-            raise ValueError(
+            raise InputError(
                 f"A batch of shape {shape} cannot pair with one of shape {batch}; "
                 "the model, the state and the data must each be single or share their batch."
             )
@@ -90,7 +108,7 @@ def _over_batch(function: Callable, operands: list[Any], shapes: list[tuple[int,
     return sharding.on_each_device(function, operands, shapes)
 
 
-def _keys(key: Array | None, shape: tuple[int, ...], numbers: Array | None = None) -> Array:
+def keys_for(key: Array | None, shape: tuple[int, ...], numbers: Array | None = None) -> Array:
     """One key for each series: the caller's if there is one series, else folded by its number."""
     key = jax.random.key(0) if key is None else key
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -106,14 +124,15 @@ def _fresh(plan: Plan, engine: Engine, key: Array) -> State:
     return State(engine.init(key), zeros(()), zeros(plan.sizes.channels))
 
 
-def _resumed(plan: Plan, engine: Engine, state: State | None, key: Array) -> State:
+def resumed(plan: Plan, engine: Engine, state: State | None, key: Array) -> State:
     if state is None:
         return _fresh(plan, engine, key)
     expected = jax.eval_shape(lambda: _fresh(plan, engine, key))
     (leaves, structure), (wanted, wanted_structure) = map(jax.tree.flatten, (state, expected))
     if structure != wanted_structure or [a.shape for a in leaves] != [a.shape for a in wanted]:  # type: ignore[operator]
-        raise ValueError(
-            "`state` comes from a model of another kind or size; start again from `model.init()`."
+        raise InputError(
+            Option("state"),
+            " comes from a model of another kind or size; start again from `model.init()`.",
         )
     return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), state, expected)
 
@@ -124,23 +143,41 @@ def as_floats(rows: Rows) -> Rows:
 
 
 def _checked(
-    plan: Plan, task: Task, engine: Engine, state: State, rows: Rows, length: Any, key: Array
+    plan: Plan,
+    task: Task,
+    arrays: list[Any],
+    state: State | None,
+    rows: Rows,
+    length: Array | None,
+    key: Array,
 ) -> Posterior:
+    engine, rows = plan.engine(arrays), as_floats(rows)
+    started = state is not None and engine.has_started(state.belief)
+    state = resumed(plan, engine, state, key)
     padded, length = length is not None, jnp.int32(len(rows.y)) if length is None else length
     belief, (probs, terms, extras) = task(engine, state.belief, rows, length, key)
     if terms.ndim and padded:
         terms = jnp.where(jnp.arange(len(terms)) < length, terms, 0)
     total = jnp.sum(terms)
-    broken = ~jnp.isfinite(total)
-    impossible = if_any(broken, lambda: jnp.any(terms == -jnp.inf), lambda: broken)
-    unresolved, noise = state.unresolved, engine.noise()
-    if noise is not None:
-        unresolved = checks.count_unresolved(unresolved, rows.y, length, noise)
-    telltale = total if engine.shows_infinity else None
-    screened = checks.screen(rows, plan.sizes.regimes, plan.sizes.log_table, telltale)
-    status = checks.judge(screened, unresolved, impossible, total)
+    if terms.ndim:
+        broken = ~jnp.isfinite(total)
+        impossible = if_any_on_cpu(broken, lambda: jnp.any(terms == -jnp.inf), lambda: broken)
+    else:
+        impossible = total == -jnp.inf
+    unresolved = checks.count_unresolved(state.unresolved, rows, length, engine.noise(), engine)
+    screened = checks.screen(
+        rows,
+        plan.sizes.regimes,
+        plan.sizes.log_table,
+        total if engine.shows_infinity else None,
+        started,
+    )
+    valid = plan.holds(arrays)
+    status = checks.judge(screened, valid, unresolved, impossible, total)
     status = jnp.where(state.status != 0, state.status, status)
     failed = status != 0
+    if valid is not True:  # as a factor, so that the gradient is NaN too, and not zero
+        total *= jnp.where(valid, 1, np.nan).astype(total.dtype)
     total = jnp.where(status == checks.Status.IMPOSSIBLE.value, -jnp.inf, blank_if(failed, total))
     blank = blank_in_place if len(rows.y) > 1 else blank_if
     probs, extras = jax.tree.map(partial(blank, failed), (probs, extras or {}))
@@ -166,17 +203,11 @@ def run(
     numbers: Array | None = None,
 ) -> Posterior:
     """Do `task` on each series. `numbers` are the series' places in their list."""
-
-    def one(arrays: list[Any], state: Any, rows: Rows, length: Any, key: Array) -> Posterior:
-        engine = plan.engine(arrays)
-        state = _resumed(plan, engine, state, key)
-        return _checked(plan, task, engine, state, as_floats(rows), length, key)
-
-    rows = rows.with_channels()
+    rows, one = rows.with_channels(), partial(_checked, plan, task)
     shapes = [plan.batch_shape, () if state is None else state.status.shape, rows.y.shape[:-2]]
     batch = max(shapes, key=len)
-    operands = [arrays, state, rows, lengths, _keys(key, batch, numbers)]
-    return _over_batch(one, operands, [*shapes, np.shape(lengths), batch])  # type: ignore[arg-type]
+    operands = [arrays, state, rows, lengths, keys_for(key, batch, numbers)]
+    return over_batch(one, operands, [*shapes, np.shape(lengths), batch])  # type: ignore[arg-type]
 
 
 def filter_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
@@ -204,9 +235,10 @@ def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State,
         if array is None:
             return None
         if array.shape != (*batch, width) and (width, array.shape) != (1, batch):
-            raise ValueError(
-                f"`{role}` has shape {array.shape}, but this model and state take "
-                f"{(*batch, width)}: one row at a time."
+            raise InputError(
+                Option(role),
+                f" has shape {array.shape}, but this model and state take "
+                f"{(*batch, width)}: one row at a time.",
             )
         return array.reshape(*batch, 1, width)
 
@@ -217,53 +249,11 @@ def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State,
     return result.state, result.probs
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@traces.kept(2)
 def init(plan: Plan, batch: tuple[int, ...], arrays: list[Any], key: Array | None) -> State:
     batch = max(batch, plan.batch_shape, key=len)
 
     def one(arrays: list[Any], key: Array) -> State:
         return _fresh(plan, plan.engine(arrays), key)
 
-    return _over_batch(one, [arrays, _keys(key, batch)], [plan.batch_shape, batch])
-
-
-@partial(jax.jit, static_argnums=0)
-def sample(plan: Plan, arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
-    shapes = [plan.batch_shape, future.y.shape[:-2]]
-    batch = max(shapes, key=len)
-
-    def one(arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
-        return plan.engine(arrays).sample(key, as_floats(future))
-
-    return _over_batch(one, [arrays, future, _keys(key, batch)], [*shapes, batch])
-
-
-@traces.kept(1)
-def forecast(
-    plan: Plan, arrays: list[Any], state: State, future: Rows, key: Array | None, levels: Any = None
-) -> Any:
-    """Probabilities, means and variances ahead, and the status; or quantiles at `levels`."""
-
-    def one(arrays: list[Any], state: State, future: Rows, key: Array) -> Any:
-        engine, future = plan.engine(arrays), as_floats(future)
-        belief = _resumed(plan, engine, state, key).belief
-        status = jnp.maximum(state.status, checks.screen(future, plan.sizes.regimes, False))
-        if levels is None:
-            found = engine.moments(belief, future, key)
-            if found[1] is not None:
-                lost = (status == 0) & jnp.isnan(found[1]).any()
-                status = jnp.where(lost, checks.Status.MISSING_LAGS.value, status)
-            return *jax.tree.map(partial(blank_if, status != 0), found), status
-        quantiles = engine.simulate(belief, future, key, partial(_quantiles, levels=levels))[1]
-        return blank_if(status != 0, quantiles)
-
-    shapes = [plan.batch_shape, state.status.shape, future.y.shape[:-2]]
-    batch = max(shapes, key=len)
-    # One series at a time where paths are drawn: each needs megabytes.
-    one = one if levels is None else jax.custom_batching.sequential_vmap(one)
-    return _over_batch(one, [arrays, state, future, _keys(key, batch)], [*shapes, batch])
-
-
-def _quantiles(draws: Array, levels: Array) -> Array:
-    # Always one of the draws, so that a quantile of counts is a count.
-    return jnp.quantile(draws, levels, axis=0, method="nearest")
+    return over_batch(one, [arrays, keys_for(key, batch)], [plan.batch_shape, batch])

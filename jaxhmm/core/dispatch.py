@@ -1,6 +1,7 @@
 """The host's side of a verb: check shapes, pad, call the compiled pass, trim, raise."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -8,12 +9,13 @@ from jaxtyping import Array
 
 from jaxhmm.backend import threads
 from jaxhmm.backend.numerics import float_dtype, is_traced
-from jaxhmm.core import compiled
+from jaxhmm.core import compiled, validity
 from jaxhmm.core import status as checks
 from jaxhmm.core.compiled import Plan, Sizes, Task
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
 from jaxhmm.inputs import series
+from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Data, Rows
 
 # A core's share of a batch has at least this many series, and rows times regimes.
@@ -30,9 +32,10 @@ def check_widths(rows: Rows, sizes: Sizes) -> None:
             advice = "; a 2-D array is one series, so pass N scalar series as (N, T, 1)"
         elif shape[-2] == sizes.channels:
             advice = "; rows come first, so pass its transpose"
-        raise ValueError(
-            f"The model has {sizes.channels} channel{'s' * (sizes.channels != 1)}, "
-            f"but `y` has {shape[-1]} (shape {shape}){advice}."
+        raise InputError(
+            f"The model has {sizes.channels} channel{'s' * (sizes.channels != 1)}, but ",
+            Option("y"),
+            f" has {shape[-1]} (shape {shape}){advice}.",
         )
     check_side_inputs(rows, sizes)
 
@@ -45,37 +48,58 @@ def check_side_inputs(rows: Rows, sizes: Sizes, prefix: str = "", width: bool = 
     ):
         if given is None:
             if wanted:
-                raise ValueError(f"The model needs `{prefix}{role}=`, with {wanted} column(s).")
+                raise InputError(
+                    "The model needs ", Option(prefix + role, ...), f", with {wanted} column(s)."
+                )
         elif not wanted:
-            raise ValueError(f"The model takes no `{prefix}{role}`.")
+            raise InputError("The model takes no ", Option(prefix + role), ".")
         elif width and given.shape[-1] != wanted:
-            raise ValueError(
-                f"`{prefix}{role}` has {given.shape[-1]} column(s), but the model takes {wanted}."
+            raise InputError(
+                Option(prefix + role),
+                f" has {given.shape[-1]} column(s), but the model takes {wanted}.",
             )
 
 
 def check_state(state: Any) -> None:
     if not isinstance(state, State):
-        raise ValueError(
-            f"`state` must come from `init`, `step` or `Posterior.state`, "
-            f"but it is a {type(state).__name__}."
+        raise InputError(
+            Option("state"),
+            " must come from `init`, `step` or `Posterior.state`, "
+            f"but it is a {type(state).__name__}.",
         )
 
 
-def apply(plan: Plan, arrays: list[Any], task: Task, data: Data, state: Any, key: Any) -> Any:
-    """Do `task` on a series, a batch or a list. A plain call on one series raises if it fails."""
+def apply(
+    plan: Plan,
+    arrays: list[Any],
+    task: Task,
+    data: Data,
+    state: Any,
+    key: Array | None,
+    pick: Callable[[Posterior], Any] = lambda result: result,
+) -> Any:
+    """`pick` of `task` on a series, a batch or a list. A plain call on one raises if it fails.
+
+    A padded series is trimmed and picked on the host: on a device that compiles for each length.
+    """
     rows = data.parts[0]
     check_widths(rows, plan.sizes)
     if data.is_list:
-        return _apply_to_list(plan, arrays, task, data.parts, state, key)
+        return list(map(pick, _apply_to_list(plan, arrays, task, data.parts, state, key)))
     if state is not None:
         check_state(state)
-    result = _apply_to_array(plan, arrays, task, rows, state, key)
+    result, length = _apply_to_array(plan, arrays, task, rows, state, key)
     status = failure(result.status)
     if status and not (status == Status.IMPOSSIBLE and task is compiled.likelihood_task):
-        terms = _apply_to_array(plan, arrays, compiled.filter_task, rows, state, key).log_predictive
-        raise_for(status, plan, rows, state, int(np.argmin(np.isfinite(terms))))
-    return result
+        filtered = _apply_to_array(plan, arrays, compiled.filter_task, rows, state, key)[0]
+        row = int(np.argmin(np.isfinite(filtered.log_predictive)))
+        raise_for(status, plan, arrays, data, state, row)
+    if length is None:
+        return pick(result)
+    if isinstance(result.status, jax.core.Tracer):
+        return pick(_trimmed(result, lambda array: array[:length]))
+    found = pick(_trimmed(result, lambda array: np.asarray(array)[:length]))
+    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, found)
 
 
 def failure(status: Array) -> int:
@@ -83,19 +107,42 @@ def failure(status: Array) -> int:
     return 0 if isinstance(status, jax.core.Tracer) or status.ndim else int(np.asarray(status))
 
 
-def raise_for(status: int, plan: Plan, rows: Rows, state: State | None, row: int | None) -> None:
+def raise_for(
+    status: int, plan: Plan, arrays: list[Any], data: Data, state: State | None, row: int | None
+) -> NoReturn:
+    """Name the cause of one series' failure. With no `row`, `data` need not start at row 0."""
     if state is not None and (earlier := failure(state.status)):
-        raise ValueError(
-            f"`state` failed on an earlier row ({Status(earlier).name}); "
-            "resume from a state before it."
+        raise InputError(
+            Option("state"),
+            f" failed on an earlier row ({Status(earlier).name}); resume from a state before it.",
         )
-    checks.check_input(rows.with_channels(), plan.sizes.regimes, plan.sizes.log_table)
-    raise ValueError(checks.explain(status, row))
+    # Under `grad` the status can be read, though what is differentiated is traced.
+    arrays, parts = jax.tree.map(_value_of, (arrays, data.parts))
+    model, data = plan.model(arrays), data._replace(parts=parts)
+    supports = (part.support for part in validity.blocks(model) if hasattr(part, "support"))
+    support = next(supports, None) if status <= Status.UNDEFINED else None
+    started = state is not None and bool(plan.engine(arrays).has_started(state.belief))
+    try:
+        checks.check_data(data, plan.sizes.regimes, plan.sizes.log_table, support, started)
+    except InputError as error:
+        if row is not None or len(parts[0].y) > 1:
+            raise
+        place, *rest = error.message.parts
+        raise InputError(place._replace(row=None), *rest) from None  # type: ignore[union-attr, call-arg]
+    checks.check_parameters(model)
+    if status == Status.UNRESOLVED:
+        checks.check_resolved(data, model)
+    raise InputError(checks.explain(status, None if row is None else data.place(None, row)))
+
+
+def _value_of(array: Any) -> Any:
+    return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
 def _apply_to_array(
     plan: Plan, arrays: list[Any], task: Task, rows: Rows, state: State | None, key: Any
-) -> Posterior:
+) -> tuple[Posterior, int | None]:
+    """The result and, if it is padded, its true length."""
     if plan.sizes.light and rows.y.ndim == 3 and not plan.batch_shape and state is None:
         count, length, _ = rows.y.shape
         work = count * length * plan.sizes.regimes
@@ -105,16 +152,13 @@ def _apply_to_array(
         def run(rows: Rows, numbers: Any) -> Posterior:
             return compiled.run(plan, task, arrays, None, rows, None, key, numbers)
 
-        return threads.spread(run, (rows, np.arange(count, dtype=np.int32)), most)
+        return threads.spread(run, (rows, np.arange(count, dtype=np.int32)), most), None
     single = rows.y.ndim == 2 and not plan.batch_shape and (state is None or not state.status.ndim)
     if not (single and isinstance(rows.y, np.ndarray)) or is_traced((arrays, rows, key)):
-        return compiled.run(plan, task, arrays, state, rows, None, key)
+        return compiled.run(plan, task, arrays, state, rows, None, key), None
     padded, lengths = series.stack([rows], series.bucket(len(rows.y)), float_dtype())
     padded = Rows(*(None if array is None else array[0] for array in padded))
-    result = compiled.run(plan, task, arrays, state, padded, lengths[0], key)
-    if is_traced(result.status):
-        return _trimmed(result, lambda array: array[: len(rows.y)])
-    return _trimmed(result, lambda array: jax.device_put(np.asarray(array)[: len(rows.y)]))
+    return compiled.run(plan, task, arrays, state, padded, lengths[0], key), len(rows.y)
 
 
 def _trimmed(result: Posterior, trim: Any) -> Posterior:
@@ -126,15 +170,13 @@ def _apply_to_list(
     plan: Plan, arrays: list[Any], task: Task, parts: list[Rows], states: Any, key: Any
 ) -> list[Posterior]:
     if plan.batch_shape not in ((), (len(parts),)):
-        raise ValueError(f"A batch of {plan.batch_shape} models cannot take {len(parts)} series.")
+        raise InputError(f"A batch of {plan.batch_shape} models cannot take {len(parts)} series.")
     if isinstance(states, list | tuple) and len(states) != len(parts):
-        raise ValueError(f"There are {len(parts)} series but {len(states)} states.")
-    groups: dict[int, list[int]] = {}
-    for number in sorted(range(len(parts)), key=lambda number: len(parts[number].y)):
-        groups.setdefault(series.bucket(len(parts[number].y)), []).append(number)
+        raise InputError(f"There are {len(parts)} series but {len(states)} states.")
     results: list[Any] = [None] * len(parts)
     batches = []
-    for length, members in groups.items():
+    for members in series.groups([len(part.y) for part in parts]):
+        length = series.bucket(len(parts[members[-1]].y), len(members))
         numbers = np.array(members, np.int32)
         rows, lengths = series.stack([parts[number] for number in members], length, float_dtype())
         group_plan, group_arrays, state = plan, arrays, states

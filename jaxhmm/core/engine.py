@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
+from jaxhmm.core.validity import blocks
 from jaxhmm.inputs.series import Rows
 
 Belief = Any
@@ -64,6 +65,10 @@ class Engine(eqx.Module):
     def shows_infinity(self) -> bool:
         """Whether an infinite value always spoils the likelihood, which saves looking for one."""
         return False
+
+    def has_started(self, belief: Belief) -> Bool[Array, ""] | bool:
+        """Whether `belief` has seen a row, so that a transition leads into the next."""
+        return next((part.started for part in blocks(belief) if hasattr(part, "started")), True)
 
     def noise(self) -> Float[Array, " channels"] | None:
         """The scale of each channel's noise, against which the data's precision is judged."""

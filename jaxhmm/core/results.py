@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxhmm.backend.numerics import is_traced, to_float_array
 from jaxhmm.core.parameters import Block, static
-from jaxhmm.inputs import frames
+from jaxhmm.inputs import frames, times
 
 
 class State(Block):
@@ -91,7 +91,7 @@ class Forecast(Block):
             for channel, name in enumerate(self.columns or map(str, range(mean.shape[1]))):
                 columns |= {f"mean_{name}": mean[:, channel], f"sd_{name}": sd[:, channel]}
         index = frames.index_of(like)
-        future = None if index is None else frames.continue_index(index, len(self.probs))
+        future = None if index is None else times.continued(index, len(self.probs))
         return frames.write(columns, like, future)
 
     def __repr__(self) -> str:

@@ -1,15 +1,19 @@
 """Why a series can fail: checks that run inside the compiled pass, and their messages."""
 
 import enum
+from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
+from types import ModuleType
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxhmm.backend.numerics import float_dtype, if_any
-from jaxhmm.inputs.series import Rows
+from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu
+from jaxhmm.core import validity
+from jaxhmm.inputs.messages import InputError, Message, Place
+from jaxhmm.inputs.series import Data, Names, Rows
 
 # Rounding must stay under this share of the noise.
 RESOLUTION = 1 / 64
@@ -18,44 +22,79 @@ UNRESOLVED_ROWS = 3
 # The rows of each call that are looked at, and how many rows a stream remembers.
 TYPICAL_ROWS = 32
 QUICK_SCREEN = 256
+# The field in which a block keeps its coefficients of each input.
+COEFFICIENTS = {"exog": "exog", "covariates": "effects"}
 
 
 class Status(enum.IntEnum):
-    """The values of `.status`. Where several apply, the highest is reported."""
+    """The values of `.status`: why a series failed.
+
+    Where several apply, bad input comes first, then invalid parameters, then the highest.
+
+    Attributes:
+        OK: No fault.
+        IMPOSSIBLE: A row has probability zero under every regime that it can be in.
+        UNDEFINED: The model gave NaN for a row.
+        UNRESOLVED: A level of `y`, `exog` or `covariates` is too large for this precision.
+        UNKNOWN_LABEL: A label is none of the regimes.
+        MISSING_COVARIATE: A covariate that drives a transition is NaN.
+        INFINITE: The input holds infinity.
+        MISSING_LAGS: A forecast has no known lags to start from.
+        INVALID_PARAMETERS: A parameter is outside its constraint.
+    """
 
     OK = 0
-    IMPOSSIBLE = 1  # a row has probability zero
-    UNDEFINED = 2  # the model gave NaN
-    UNRESOLVED = 3  # the level is too large beside the noise for this precision
+    IMPOSSIBLE = 1
+    UNDEFINED = 2
+    UNRESOLVED = 3
     UNKNOWN_LABEL = 4
     MISSING_COVARIATE = 5
     INFINITE = 6
-    MISSING_LAGS = 7  # of a forecast only
+    MISSING_LAGS = 7
+    INVALID_PARAMETERS = 8
 
 
-def _faults(rows: Rows, n_regimes: int, log_table: bool, xp: Any) -> list[tuple[Status, str, Any]]:
-    """Each kind of bad input, with flags of shape (T, columns)."""
-    faults = [(Status.INFINITE, "y", rows.y == np.inf if log_table else xp.isinf(rows.y))]
+class ValueSet(Protocol):
+    """What is needed here of a channel's support."""
+
+    @property
+    def words(self) -> str: ...
+
+    def contains(self, values: np.ndarray) -> ArrayLike: ...
+
+
+def _faults(
+    rows: Rows, n_regimes: int, log_table: bool, resumed: ArrayLike, xp: ModuleType
+) -> Iterator[tuple[Status, str, Array]]:
+    """Each kind of bad input, with flags of shape (..., T, columns)."""
+    yield Status.INFINITE, "y", rows.y == np.inf if log_table else xp.isinf(rows.y)
     if rows.exog is not None:
-        faults.append((Status.INFINITE, "exog", xp.isinf(rows.exog)))
+        yield Status.INFINITE, "exog", xp.isinf(rows.exog)
     if rows.covariates is not None:
-        faults.append((Status.INFINITE, "covariates", xp.isinf(rows.covariates)))
-        faults.append((Status.MISSING_COVARIATE, "covariates", xp.isnan(rows.covariates)))
+        yield Status.INFINITE, "covariates", xp.isinf(rows.covariates)
+        # No transition leads into the first row of a new series.
+        driving = (xp.arange(rows.covariates.shape[-2]) > 0) | resumed
+        yield Status.MISSING_COVARIATE, "covariates", xp.isnan(rows.covariates) & driving[:, None]
     if rows.labels is not None:
         outside = (rows.labels < -1) | (rows.labels >= n_regimes)
-        faults.append((Status.UNKNOWN_LABEL, "labels", outside[..., None]))
-    return faults
+        yield Status.UNKNOWN_LABEL, "labels", outside[..., None]
 
 
-def screen(rows: Rows, n_regimes: int, log_table: bool, telltale: Any = None) -> Int[Array, ""]:
-    """The status of a series, judged on its input alone.
+def screen(
+    rows: Rows,
+    n_regimes: int,
+    log_table: bool,
+    log_likelihood: Array | None = None,
+    resumed: ArrayLike = False,
+) -> Int[Array, ""]:
+    """The status of a series, judged on its input alone. A `resumed` one follows earlier rows.
 
-    `telltale` is a number that is finite only if all of `y` is, if the caller has one.
+    A `log_likelihood` that any infinite `y` would spoil saves looking at `y` while it is finite.
     """
     fine = jnp.zeros((), jnp.int32)
 
     def look() -> Array:
-        faults = _faults(rows, n_regimes, log_table, jnp)
+        faults = _faults(rows, n_regimes, log_table, resumed, jnp)
         return reduce(
             jnp.maximum, (jnp.where(flags.any(), code.value, fine) for code, _, flags in faults)
         )
@@ -63,31 +102,46 @@ def screen(rows: Rows, n_regimes: int, log_table: bool, telltale: Any = None) ->
     if rows.y.size < QUICK_SCREEN or any(array is not None for array in rows[1:]):
         return look()
     # A sum is finite only if every value is, and takes no array of flags.
-    return if_any(~jnp.isfinite(rows.y.sum() if telltale is None else telltale), look, lambda: fine)
+    total = rows.y.sum() if log_likelihood is None else log_likelihood
+    return if_any_on_cpu(~jnp.isfinite(total), look, lambda: fine)
 
 
-def resolution_limit(noise: Any) -> Any:
+def resolution_limit(noise: Array | np.ndarray | float) -> Array | np.ndarray | float:
     """The largest level at which JAX's precision still resolves `noise`."""
-    return noise * (RESOLUTION / np.finfo(float_dtype()).eps)
+    return noise * float(RESOLUTION / np.finfo(float_dtype()).eps)
+
+
+def _unresolved_inputs(rows: Rows, model: PyTree) -> Iterator[tuple[str, Array]]:
+    """Flags on the regressors and covariates whose term, once rounded, could be far out."""
+    for role, field in COEFFICIENTS.items():
+        if (values := getattr(rows, role)) is not None:
+            terms = abs(values) * validity.slopes(model, field, values.shape[-1])
+            yield role, terms > resolution_limit(1.0)
 
 
 def count_unresolved(
     count: Int[Array, " channels"],
-    y: Float[Array, "rows channels"],
+    rows: Rows,
     length: Int[Array, ""],
-    noise: Float[Array, " channels"],
+    noise: Float[Array, " channels"] | None,
+    model: PyTree,
 ) -> Int[Array, " channels"]:
     """Add to `count` the values that this precision cannot resolve, less those that it can."""
-    if len(y) > TYPICAL_ROWS:
+    if noise is None and rows.exog is rows.covariates is None:
+        return count
+    if len(rows.y) > TYPICAL_ROWS:
         places = jnp.arange(TYPICAL_ROWS) * jnp.maximum(length // TYPICAL_ROWS, 1)
-        y = y.at[places].get(mode="promise_in_bounds")
-    size, limit = jnp.abs(y), resolution_limit(noise)
-    count += jnp.sum((size > limit).astype(jnp.int32) - (size <= limit), 0, dtype=jnp.int32)
-    return jnp.clip(count, -TYPICAL_ROWS, TYPICAL_ROWS)
+        rows = Rows(*(a if a is None else a.at[places].get(mode="promise_in_bounds") for a in rows))
+    lost = jnp.abs(rows.y) > (np.inf if noise is None else resolution_limit(noise))
+    for _, flags in _unresolved_inputs(rows, model):
+        lost |= flags.any(-1, keepdims=True)
+    votes = jnp.where(jnp.isnan(rows.y), 0, jnp.where(lost, 1, -1))
+    return jnp.clip(count + jnp.sum(votes, 0, dtype=jnp.int32), -TYPICAL_ROWS, TYPICAL_ROWS)
 
 
 def judge(
     screened: Int[Array, ""],
+    valid: Bool[Array, ""] | bool,
     unresolved: Int[Array, " channels"],
     impossible: Bool[Array, ""],
     log_likelihood: Float[Array, ""],
@@ -96,48 +150,99 @@ def judge(
     broken = jnp.where(impossible, Status.IMPOSSIBLE.value, Status.UNDEFINED.value)
     status = jnp.where(jnp.isfinite(log_likelihood), Status.OK.value, broken)
     status = jnp.where(jnp.any(unresolved >= UNRESOLVED_ROWS), Status.UNRESOLVED.value, status)
-    return jnp.maximum(screened, status).astype(jnp.int32)
+    if valid is not True:
+        status = jnp.where(valid, status, Status.INVALID_PARAMETERS.value)
+    return jnp.where(screened != 0, screened, status).astype(jnp.int32)
+
+
+def check_data(
+    data: Data,
+    n_regimes: int,
+    log_table: bool = False,
+    support: Sequence[ValueSet] | None = None,
+    resumed: bool = False,
+) -> None:
+    """Raise if `screen` would fail any concrete series, or a value is outside `support`."""
+    for number, part in enumerate(data.parts):
+        rows = Rows(*(None if a is None else np.asarray(a) for a in part.with_channels()))
+        faults = list(_faults(rows, n_regimes, log_table, resumed, np))
+        if support is not None:
+            inside = np.stack([one.contains(rows.y[..., d]) for d, one in enumerate(support)], -1)
+            faults.append((Status.IMPOSSIBLE, "y", ~(inside | np.isnan(rows.y))))  # type: ignore[arg-type]
+        for code, role, flags in faults:
+            if not flags.any():
+                continue
+            within, row, column = np.unravel_index(flags.argmax(), (flags.size, *flags.shape[-2:]))
+            place = data.place(number + int(within), int(row), int(column), role)
+            if code is not Status.IMPOSSIBLE and not isinstance(place.column, str):
+                place = place._replace(column=None)
+            value = getattr(rows, role).flat[flags.argmax()]
+            if support is not None and code is Status.IMPOSSIBLE:
+                raise InputError(place, f" is {value:.9g}, which is not {support[column].words}.")
+            if code is Status.INFINITE:
+                raise InputError(place, " is infinite; use NaN for a missing value.")
+            if code is Status.MISSING_COVARIATE:
+                raise InputError(place, " is missing, but every transition needs its covariates.")
+            raise InputError(place, f" is {value}, but the regimes are 0 to {n_regimes - 1}.")
 
 
 def check_input(rows: Rows, n_regimes: int, log_table: bool = False, where: str = "") -> None:
-    """Raise if `screen` would fail this concrete series, and name the row."""
-    rows = Rows(*(None if array is None else np.asarray(array) for array in rows))
-    for code, role, flags in _faults(rows, n_regimes, log_table, np):
-        if flags.any():
-            row = int(np.argmax(flags.any(-1)))
-            place = f"Row {row} of `{role}`{where}" if len(flags) > 1 else f"`{role}`{where}"
-            if code is Status.INFINITE:
-                raise ValueError(f"{place} is infinite; use NaN for a missing value.")
-            if code is Status.MISSING_COVARIATE:
-                raise ValueError(f"{place} is missing, but every transition needs its covariates.")
-            raise ValueError(
-                f"{place} is {rows.labels[row]}, but the regimes are 0 to {n_regimes - 1}."
-            )
+    """`check_data` for one bare series."""
+    try:
+        check_data(Data([rows], False, Names()), n_regimes, log_table)
+    except InputError as error:
+        raise InputError(error.message.parts[0], where, *error.message.parts[1:]) from None
 
 
-def explain(status: int, row: int | None) -> str:
-    """The message for a series whose input passed `check_input`."""
-    place = "This row" if row is None else f"Row {row}"
-    if status == Status.IMPOSSIBLE:
-        return (
-            f"{place} is impossible under every regime that the series can be in there; "
-            "check its value and label, and the model's zeros."
+def check_resolved(data: Data, model: PyTree) -> None:
+    """Raise if it is a regressor or a covariate of one series that cannot be resolved."""
+    for role, flags in _unresolved_inputs(data.parts[0], model):
+        if (shares := np.asarray(flags).mean(0)).max() >= 0.5:
+            place = data.place(None, None, int(shares.argmax()), role)
+            raise InputError(_unresolved(Message("The level of ", place), "its effect"))
+
+
+def check_parameters(model: PyTree) -> None:
+    """Raise if a parameter of this concrete model is outside its constraint."""
+    if violation := validity.violation(model):
+        raise InputError(
+            f"A parameter has left its constraint ({violation}); to optimise a model, "
+            "use `jh.tune` or `jh.unconstrained`, which stay inside."
         )
-    if status == Status.UNDEFINED:
-        return (
-            f"{place} has an undefined log-density; "
-            "check the model's parameters, and that its emission can take this row."
+
+
+def _unresolved(subject: str, what: str) -> Message:
+    if float_dtype() == np.float64:
+        return Message(subject, f" is too large beside {what} even for float64; subtract it.")
+    return Message(
+        subject,
+        f" is too large for float32 to resolve {what}; subtract the level, "
+        'or switch to float64 with jax.config.update("jax_enable_x64", True).',
+    )
+
+
+def explain(status: int, row: Place | int | None) -> Message:
+    """The message for a series that passed the checks above. `row` is where it failed."""
+    place = "This row" if row is None else row if isinstance(row, Place) else Place(row=row)
+    if status == Status.IMPOSSIBLE:
+        return Message(
+            place,
+            " is impossible under every regime that the series can be in there; "
+            "check its value and label, and the model's zeros.",
+        )
+    if status in (Status.UNDEFINED, Status.INVALID_PARAMETERS):
+        return Message(
+            place,
+            " has an undefined log-density; "
+            "check the model's parameters, and that its emission can take this row.",
         )
     if status == Status.MISSING_LAGS:
-        return (
+        return Message(
             "The forecast needs the last rows as its lags, and some are missing; "
             "pass the series as `y`, with enough whole rows before its last gap."
         )
     if status == Status.INFINITE:
-        return "The data hold a value that is too large for float32; rescale them, or use float64."
-    if float_dtype() == np.float64:
-        return "The data's level is too large beside its noise even for float64; subtract it."
-    return (
-        "The data's level is too large for float32 to resolve its noise; subtract the level, "
-        'or switch to float64 with jax.config.update("jax_enable_x64", True).'
-    )
+        return Message(
+            "The data hold a value that is too large for float32; rescale them, or use float64."
+        )
+    return _unresolved("The data's level", "its noise")

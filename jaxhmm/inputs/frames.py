@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxhmm.inputs.messages import InputError, Option, Place
 
 # narwhals is imported on use: callers with plain arrays need not wait for it.
 LIBRARIES = ("pandas", "polars")
@@ -32,14 +34,20 @@ def _wrap(value: Any) -> Any:
 
     if getattr(getattr(value, "columns", None), "has_duplicates", False):
         repeated = value.columns[value.columns.duplicated()][0]
-        raise ValueError(f"The table has more than one column named {repeated!r}.")
+        raise InputError(f"The table has more than one column named {repeated!r}.")
     return nw.from_native(value, eager_only=True, allow_series=True)
 
 
-def read_numbers(
-    value: Any, role: str, wanted: Sequence[str] | None
-) -> tuple[np.ndarray, tuple[str, ...] | None]:
-    """A table as a (rows, columns) array, with `wanted` picked by name, and the columns' names."""
+class Cells(NamedTuple):
+    """What an input holds."""
+
+    values: Any  # floats; or objects, if there is text
+    columns: tuple[str, ...] | None = None
+    categories: tuple[tuple[int, tuple[str, ...]], ...] = ()  # by channel; empty if unordered
+
+
+def read(value: Any, role: str, wanted: Sequence[str] | None, text: bool = False) -> Cells:
+    """A table as a (rows, columns) array, with `wanted` picked by name. `text` allows words."""
     import narwhals as nw
 
     table = _wrap(value)
@@ -47,25 +55,58 @@ def read_numbers(
     named = all(isinstance(column.name, str) and column.name for column in columns)
     if wanted is not None and named and isinstance(table, nw.DataFrame):
         if absent := [name for name in wanted if name not in table.columns]:
-            raise ValueError(
-                f"The model needs the column {absent[0]!r}, "
-                f"but `{role}` has only {', '.join(map(repr, table.columns))}."
+            raise InputError(
+                "The model needs the ",
+                Place(column=absent[0]),
+                ", but ",
+                Option(role),
+                f" has only {', '.join(map(repr, table.columns))}.",
             )
         columns = [table.get_column(name) for name in wanted]
-    array = np.empty((len(table), len(columns)))
+    categorical = [column.dtype in (nw.Categorical, nw.Enum) for column in columns]
+    text = text and (any(categorical) or any(c.dtype in (nw.String, nw.Object) for c in columns))
+    array = np.full((len(table), len(columns)), np.nan, object if text else float)
     for position, column in enumerate(columns):
         try:
             if column.dtype.is_temporal():
                 raise TypeError
-            known = ~column.is_null().to_numpy()
-            array[:, position] = np.nan
-            array[known, position] = column.drop_nulls().to_numpy()
+            array[~column.is_null().to_numpy(), position] = column.drop_nulls().to_numpy()
         except (ValueError, TypeError):
-            raise ValueError(
-                f"Column {column.name!r} of `{role}` holds {column.dtype} values, not numbers; "
-                "drop it, or make it the index."
+            raise InputError(
+                Place(role, column=column.name if named else position),
+                f" holds {column.dtype} values, not numbers; drop it, or make it the index.",
             ) from None
-    return array, tuple(column.name for column in columns) if named else None
+    orders = tuple(
+        (position, tuple(map(str, _order(columns[position]) or ())))
+        for position in np.flatnonzero(categorical).tolist()
+    )
+    return Cells(array, tuple(column.name for column in columns) if named else None, orders)
+
+
+def read_numbers(
+    value: Any, role: str, wanted: Sequence[str] | None
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """A table of numbers as an array, with `wanted` picked by name, and the columns' names."""
+    return read(value, role, wanted)[:2]
+
+
+def time_columns(value: Any) -> dict[str, np.ndarray]:
+    """The columns of a DataFrame that hold dates, with or without a time of day."""
+    import narwhals as nw
+
+    table = _wrap(value)
+    kinds = table.schema if isinstance(table, nw.DataFrame) else {}
+    return {
+        name: table.get_column(name).dt.timestamp("us").cast(nw.Float64).to_numpy()
+        for name, kind in kinds.items()
+        if kind in (nw.Date, nw.Datetime)
+    }
+
+
+def _order(column: Any) -> tuple | None:
+    import narwhals as nw
+
+    return tuple(column.dtype.categories) if column.dtype == nw.Enum else None
 
 
 def read_values(value: Any) -> tuple[np.ndarray, tuple | None]:
@@ -75,12 +116,11 @@ def read_values(value: Any) -> tuple[np.ndarray, tuple | None]:
     column = _wrap(value)
     if isinstance(column, nw.DataFrame):
         if len(column.columns) != 1:
-            raise ValueError(f"`labels` must be one column, not {len(column.columns)}.")
+            raise InputError(Option("labels"), f" must be one column, not {len(column.columns)}.")
         column = next(column.iter_columns())
     values = np.full(len(column), None)
     values[~column.is_null().to_numpy()] = column.drop_nulls().to_numpy()
-    ordered = nw.is_ordered_categorical(column)
-    return values, tuple(column.cat.get_categories().to_list()) if ordered else None
+    return values, _order(column)
 
 
 def write(columns: dict[str, np.ndarray], like: Any, index: Any) -> Any:
@@ -93,18 +133,3 @@ def write(columns: dict[str, np.ndarray], like: Any, index: Any) -> Any:
     lists = {name: list(v) if v.dtype == object else v for name, v in columns.items()}
     table = nw.from_dict(lists, backend=backend).to_native()
     return table if index is None else table.set_axis(index)
-
-
-def continue_index(index: Any, horizon: int) -> Any:
-    """The next `horizon` entries of a regular pandas index; otherwise the steps 1, 2, ..."""
-    import pandas as pd
-
-    if isinstance(index, pd.PeriodIndex):
-        return pd.period_range(index[-1] + 1, periods=horizon, name=index.name)
-    if isinstance(index, pd.DatetimeIndex):
-        if (frequency := index.freq or index.inferred_freq) is not None:
-            dates = pd.date_range(index[-1], periods=horizon + 1, freq=frequency, name=index.name)
-            return dates[1:]
-    elif pd.api.types.is_integer_dtype(index) and len(gaps := np.unique(np.diff(index))) == 1:
-        return pd.Index(index[-1] + gaps[0] * np.arange(1, horizon + 1), name=index.name)
-    return pd.RangeIndex(1, horizon + 1, name="step")

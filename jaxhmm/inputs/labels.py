@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.inputs import frames
+from jaxhmm.inputs.messages import InputError, Option
 
 UNKNOWN = -1
+_LABELS = Option("labels")
 
 
 def encode(
@@ -23,12 +25,14 @@ def encode(
     words = {word for values, _ in read for word in _words(values)}
     if words and names is None:
         if not learn:
-            raise ValueError("`labels` are words, but the model has no `regime_names`.")
+            raise InputError(_LABELS, " are words, but the model has no `regime_names`.")
         order = next((order for _, order in read if order), ())
         ordered = [word for word in order if word in words]
         names = (*ordered, *sorted(words.difference(ordered)))
     if strangers := words.difference(names or ()):
-        raise ValueError(f"The label {min(strangers)!r} is none of the model's regimes {names}.")
+        raise InputError(
+            "In ", _LABELS, f", {min(strangers)!r} is none of the model's regimes {names}."
+        )
     return [_number(values, names if words else None) for values, _ in read], names
 
 
@@ -60,8 +64,8 @@ def _number(values: Any, names: tuple[str, ...] | None) -> Any:
     numbers = np.where(np.isnan(values), UNKNOWN, values)
     wrong = (numbers != np.round(numbers)) | (numbers < UNKNOWN) | (numbers >= 2**31)
     if wrong.any():
-        raise ValueError(
-            f"`labels` holds {numbers[wrong][0]:g}; number regimes from 0, with -1 for unknown."
+        raise InputError(
+            _LABELS, f" holds {numbers[wrong][0]:g}; number regimes from 0, with -1 for unknown."
         )
     return numbers.astype(np.int32)
 
@@ -72,5 +76,5 @@ def _code(value: Any, names: tuple[str, ...] | None) -> float:
     if not isinstance(value, int | float | np.number | np.bool_):
         return UNKNOWN  # None, or a library's own marker for a blank
     if names and not np.isnan(value) and value != UNKNOWN:
-        raise ValueError(f"`labels` mixes words with the number {value}; use one or the other.")
+        raise InputError(_LABELS, f" mixes words with the number {value}; use one or the other.")
     return float(value)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 
 
 class Option(NamedTuple):
-    """An argument of a call, with a value if the message advises one."""
+    """An argument of a call, with a value if the message advises one, or `...` for any."""
 
     name: str
     value: Any = None
 
     def __str__(self) -> str:
-        return f"`{self.name}`" if self.value is None else f"`{self.name}={self.value!r}`"
+        value = "" if self.value is None else "=" if self.value is ... else f"={self.value!r}"
+        return f"`{self.name}{value}`"
 
 
 class Place(NamedTuple):

@@ -1,15 +1,41 @@
 """What users pass (arrays, batches, lists, frames), turned into the arrays that engines see."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.backend.numerics import is_traced
-from jaxhmm.inputs import frames
+from jaxhmm.inputs import frames, times
 from jaxhmm.inputs import labels as labelling
+from jaxhmm.inputs import words as wording
+from jaxhmm.inputs.frames import Cells
+from jaxhmm.inputs.messages import InputError, Option, Place
+from jaxhmm.inputs.words import Alphabets
+
+
+class Shaped(Protocol):
+    """A NumPy or JAX array, or a pandas or polars Series or DataFrame."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Value = float | str | None
+SeriesLike = Shaped | Sequence[Value] | Sequence[Sequence[Value]]
+"""One series, (T,) or (T, D), or a batch, (..., T, D)."""
+SeriesList = Sequence[Shaped]
+"""Series of any lengths. Verbs answer with a list."""
+SideInput = SeriesLike | Sequence[SeriesLike | None] | None
+"""Regressors, covariates or labels: one row for each row of `y`, and a list if that is one."""
+RowLike = Value | Shaped | Sequence[Value] | Mapping[str, Value]
+"""One row of a stream: a value, one for each channel, or values by column name."""
+
+# Padding is free while it adds fewer rows than this to the work of a call.
+SPARE_ROWS = 2**17
+FIT_REPEATS = 512  # a fit passes over its rows at least about this often
 
 
 class Rows(NamedTuple):
@@ -41,6 +67,7 @@ class Names(NamedTuple):
     exog_columns: tuple[str, ...] | None = None
     covariate_columns: tuple[str, ...] | None = None
     regime_names: tuple[str, ...] | None = None
+    alphabets: Alphabets | None = None
 
 
 class Data(NamedTuple):
@@ -49,6 +76,30 @@ class Data(NamedTuple):
     parts: list[Rows]  # one for a series or a batch; one for each series of a list
     is_list: bool
     names: Names
+    indexes: tuple = ()  # each part's pandas index, or `None`
+
+    def place(
+        self,
+        series: int | None,
+        row: int | None,
+        column: int | None = None,
+        argument: str | None = None,
+    ) -> Place:
+        """A place as the user knows it: with the row's date and the column's name.
+
+        `series` counts as in `series()`. It is left out if there is only the one, and so is the
+        number of an only column. Without an `argument`, `column` is a channel of `y`.
+        """
+        first, slot = self.parts[0], Rows._fields.index(argument or "y")
+        series, row, column = (None if n is None else int(n) for n in (series, row, column))
+        index = self.indexes[(series or 0) if self.is_list else 0] if self.indexes else None
+        name: str | int | None = None
+        if column is not None and slot < 3:
+            width = first[slot].shape[-1] if first[slot].ndim > 1 else 1
+            known = self.names[slot]
+            name = known[column] if known and len(known) == width else column if width > 1 else None
+        several = self.is_list or first.y.ndim > 2
+        return Place(argument, series if several else None, row, name, times.label(index, row))
 
     def series(self) -> list[Rows]:
         """Each series by itself, however it was given."""
@@ -76,47 +127,69 @@ def read(
     *,
     names: Names = Names(),  # noqa: B008
     learn: bool = True,
+    words: bool = True,
 ) -> Data:
-    """Read one call's inputs. Columns are picked by `names`; with `learn`, new names are kept."""
+    """Read one call's inputs. Columns are picked by `names`; with `learn`, new names are kept.
+
+    Channels of words become codes. Without `words`, those that `names` does not know are refused.
+    """
     is_list = isinstance(y, list | tuple) and any(_is_series(item) for item in y)
     inputs = {"y": y, "exog": exog, "covariates": covariates, "labels": labels}
-    groups = [split(role, value, len(y)) if is_list else [value] for role, value in inputs.items()]
-    numbered, regime_names = groups[3], names.regime_names
+    each = [split(role, value, len(y)) if is_list else [value] for role, value in inputs.items()]
+    numbered, regime_names = each[3], names.regime_names
     if labels is not None:
-        numbered, regime_names = labelling.encode(groups[3], regime_names, learn=learn)
-    columns, parts = list(names[:3]), []
-    has_side_inputs = not (exog is covariates is labels is None)
-    for position, given in enumerate(zip(*groups, strict=True)):
-        if has_side_inputs:
-            _check_indexes(given)
+        numbered, regime_names = labelling.encode(each[3], regime_names, learn=learn)
+    columns, parts, indexes, categories = list(names[:3]), [], [], {}
+    for position, given in enumerate(zip(*each, strict=True)):
+        number = position if is_list else None
+        indexes.append(_shared_index(given, number))
         arrays = []
         for slot, role in enumerate(Rows._fields[:3]):
-            array, found = _numbers(given[slot], role, columns[slot])
-            columns[slot] = columns[slot] or found
-            arrays.append(array)
+            cells = _cells(given[slot], role, columns[slot], names.alphabets)
+            columns[slot] = columns[slot] or cells.columns
+            arrays.append(cells.values)
+            if slot == 0:
+                categories.update(cells.categories)
         known = numbered[position]
         if known is None and labels is not None:
             known = np.full(len(arrays[0]), labelling.UNKNOWN, np.int32)
-        parts.append(
-            _align(
-                arrays[0],
-                arrays[1],
-                arrays[2],
-                known,
-                f"Series {position} of `y`" if is_list else "`y`",
-            )
-        )
+        parts.append(_align(Rows(arrays[0], arrays[1], arrays[2], known), Place("y", number)))
     if is_list:
         _check_alike(parts)
-    return Data(parts, is_list, Names(columns[0], columns[1], columns[2], regime_names))
+    names = Names(columns[0], columns[1], columns[2], regime_names, names.alphabets)
+    data = Data(parts, is_list, names, tuple(indexes))
+    if any(part.y.dtype == object for part in parts):
+        return _coded(data, categories if learn and words else None)
+    return data
+
+
+def _coded(data: Data, categories: dict[int, tuple[str, ...]] | None) -> Data:
+    def locate(part: int, row: int, channel: int) -> Place:
+        within, row = divmod(row, data.parts[part].y.shape[-2])
+        return data.place(part + within, row, channel, "y")
+
+    tables = [np.asarray(part.y) for part in data.parts]
+    tables, alphabets = wording.encode(tables, data.names.alphabets, categories, locate)
+    parts = [part._replace(y=table) for part, table in zip(data.parts, tables, strict=True)]
+    return data._replace(parts=parts, names=data.names._replace(alphabets=alphabets))
 
 
 def read_row(row: Any, exog: Any, covariates: Any, label: Any, names: Names) -> Rows:
-    """Read one row of a stream: a number, a vector, or values by column name."""
+    """Read one row of a stream: a value, a vector, or values by column name."""
     if label is not None:
         [label], _ = labelling.encode([label], names.regime_names, learn=False)
+    y = _vector(row, "row", names.columns, names.alphabets)
+    if y.dtype == object:
+        columns = names.columns or ()
+        width = len(names.alphabets or columns or [0])
+        table = y if width > 1 and y.ndim else y[..., None]
+
+        def locate(_: int, __: int, channel: int) -> Place:
+            return Place("row", column=dict(enumerate(columns)).get(channel, channel))
+
+        y = wording.encode([table], names.alphabets, None, locate)[0][0].reshape(y.shape)
     return Rows(
-        _vector(row, "row", names.columns),
+        y,
         _vector(exog, "exog", names.exog_columns),
         _vector(covariates, "covariates", names.covariate_columns),
         label,
@@ -129,17 +202,23 @@ def read_future(
     """Blank rows that carry the regressors and covariates of `length` rows yet to be drawn."""
     arrays = []
     for role, value, wanted in zip(Rows._fields[1:3], (exog, covariates), names[1:3], strict=True):
-        array = _numbers(value, prefix + role, wanted)[0]
+        if frames.is_table(value):
+            times.check_order(value, prefix + role)
+        array = _cells(value, prefix + role, wanted).values
         array = array.reshape(-1, 1) if array is not None and array.ndim < 2 else array
         if array is not None and array.shape[-2] != length:
-            raise ValueError(f"`{prefix}{role}` must have {length} rows, not {array.shape[-2]}.")
+            raise InputError(
+                Option(prefix + role), f" must have {length} rows, not {array.shape[-2]}."
+            )
         arrays.append(array)
     batch = max((array.shape[:-2] for array in arrays if array is not None), key=len, default=())
     blank = np.broadcast_to(np.float32(np.nan), (*batch, length, channels))
-    return _align(blank, arrays[0], arrays[1], None, "The future")
+    return _align(Rows(blank, *arrays), "The future")
 
 
-def _vector(value: Any, role: str, wanted: tuple[str, ...] | None) -> Any:
+def _vector(
+    value: Any, role: str, wanted: tuple[str, ...] | None, alphabets: Alphabets | None = None
+) -> Any:
     if value is None and role != "row":
         return None
     if not isinstance(value, np.ndarray | jax.Array):
@@ -148,11 +227,13 @@ def _vector(value: Any, role: str, wanted: tuple[str, ...] | None) -> Any:
             value = value.to_dict()
         if wanted and isinstance(value, Mapping):
             if absent := [name for name in wanted if name not in value]:
-                raise ValueError(f"The model needs {absent[0]!r}, which `{role}` does not have.")
+                raise InputError(
+                    f"The model needs {absent[0]!r}, which ", Option(role), " does not have."
+                )
             value = [value[name] for name in wanted]
         elif frames.is_table(value):
-            return frames.read_numbers(value, role, wanted)[0].squeeze()
-    return _array(value, role)
+            return frames.read(value, role, wanted, role == "row").values.squeeze()
+    return _array(value, role, alphabets)
 
 
 def _is_series(item: Any) -> bool:
@@ -164,50 +245,78 @@ def split(role: str, value: Any, count: int) -> Sequence[Any]:
     if value is None:
         return [None] * count
     if not isinstance(value, list | tuple) or len(value) != count:
-        raise ValueError(f"`y` is a list of {count} series, so `{role}` must be a list of {count}.")
+        raise InputError(
+            Option(role), f" must be a list of {count}, since there are {count} series."
+        )
     return value
 
 
-def _check_indexes(given: tuple) -> None:
-    indexes = [(role, frames.index_of(v)) for role, v in zip(Rows._fields, given, strict=True)]
-    indexes = [(role, index) for role, index in indexes if index is not None]
-    for role, index in indexes[1:]:
-        if not index.equals(indexes[0][1]):
-            raise ValueError(
-                f"`{indexes[0][0]}` and `{role}` have different indexes; align them first."
+def _shared_index(given: tuple, series: int | None) -> Any:
+    """The pandas index of one series' inputs, if any has one. Times must agree and run forwards."""
+    shared, owner = None, ""
+    for role, value in zip(Rows._fields, given, strict=True):
+        if value is None or not frames.is_table(value):
+            continue
+        index = frames.index_of(value)
+        if shared is None or index is None:
+            times.check_order(value, role, series)
+            shared, owner = (shared, owner) if index is None else (index, role)
+        elif not index.equals(shared):
+            raise InputError(
+                Option(owner),
+                " and ",
+                Place(role, series),
+                " have different indexes; align them first.",
             )
+    return shared
 
 
-def _numbers(value: Any, role: str, wanted: tuple[str, ...] | None) -> tuple[Any, Any]:
+def _cells(
+    value: Any, role: str, wanted: tuple[str, ...] | None, alphabets: Alphabets | None = None
+) -> Cells:
     if value is None and role != "y":
-        return None, None
-    if not isinstance(value, np.ndarray | jax.Array) and frames.is_table(value):
-        return frames.read_numbers(value, role, wanted)
-    return _array(value, role), None
+        return _ABSENT
+    if frames.is_table(value):
+        return frames.read(value, role, wanted, text=role == "y")
+    return Cells(_array(value, role, alphabets))
 
 
-def _array(value: Any, role: str) -> Any:
-    if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan)
+_ABSENT = Cells(None)
+
+
+def _array(value: Any, role: str, alphabets: Alphabets | None) -> Any:
+    """Floats or, for observations that hold text, objects."""
     if isinstance(value, np.ndarray | jax.Array):
         if value.dtype.kind in "cmM":
-            raise ValueError(f"`{role}` must hold real numbers, not {value.dtype} values.")
-        if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype.kind == "f"):
+            raise InputError(Option(role), f" must hold real numbers, not {value.dtype} values.")
+        if (type(value) is np.ndarray and value.dtype.kind == "f") or isinstance(value, jax.Array):
             return value
+        value = value.astype(str) if value.dtype.kind == "S" else value
+        if isinstance(value, np.ma.MaskedArray):
+            kind = object if value.dtype.kind in "OUT" else float
+            value = np.ma.filled(value.astype(kind), np.nan)
+    observed = role in ("y", "row")
     try:
-        return np.asarray(value, float)
+        numbers = np.asarray(value, float)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except (ValueError, TypeError) as error:
-        cause = "its rows differ in length" if "inhomogeneous" in str(error) else error
-        raise ValueError(f"`{role}` must be a regular array of numbers ({cause}).") from None
+        ragged = "inhomogeneous" in str(error)
+        if observed and not ragged and isinstance(value, str | list | tuple | np.ndarray):
+            return np.array(value, object)
+        cause = "its rows differ in length" if ragged else error
+        raise InputError(Option(role), f" must be a regular array of numbers ({cause}).") from None
+    # An alphabet may have words such as "1", which are not their own codes.
+    spelled = observed and alphabets and np.asarray(value).dtype.kind in "OUT"
+    return np.array(value, object) if spelled else numbers
 
 
-def _align(y: Any, exog: Any, covariates: Any, labels: Any, which: str) -> Rows:
+def _align(rows: Rows, which: Place | str) -> Rows:
+    y, exog, covariates, labels = rows
     if y.ndim == 0:
-        raise ValueError(f"{which} is a single value; a series has shape (T,) or (T, D).")
+        raise InputError(which, " is a single value; a series has shape (T,) or (T, D).")
     if y.size == 0:
-        raise ValueError(f"{which} is empty (its shape is {y.shape}); give at least one row.")
+        raise InputError(which, f" is empty (its shape is {y.shape}); give at least one row.")
     y = y[:, None] if y.ndim == 1 else y
     if exog is covariates is labels is None:
         return Rows(y)
@@ -223,9 +332,15 @@ def _align(y: Any, exog: Any, covariates: Any, labels: Any, which: str) -> Rows:
             array = array[..., 0]
         rank = array.ndim - trailing
         if array.shape[:rank] not in (per_row, per_row[-1:]):
-            raise ValueError(
-                f"{which} has shape {y.shape} but `{role}` has shape {given}; "
-                f"give one row of `{role}` for each row of `y`."
+            raise InputError(
+                which,
+                f" has shape {y.shape} but ",
+                Option(role),
+                f" has shape {given}; give one row of ",
+                Option(role),
+                " for each row of ",
+                Option("y"),
+                ".",
             )
         library = np if isinstance(array, np.ndarray) else jnp
         return library.broadcast_to(array, per_row + array.shape[rank:])
@@ -240,18 +355,47 @@ def _check_alike(parts: list[Rows]) -> None:
     first = widths(parts[0])
     for position, part in enumerate(parts):
         if part.y.ndim > 2:
-            raise ValueError(f"Series {position} of `y` has shape {part.y.shape}, not (T, D).")
+            raise InputError(Place("y", position), f" has shape {part.y.shape}, not (T, D).")
         for role, width, expected in zip(Rows._fields, widths(part), first, strict=False):
             if width != expected:
-                raise ValueError(
-                    f"`{role}` has {width or 0} columns in series {position}, "
-                    f"but {expected or 0} in series 0."
+                raise InputError(
+                    Option(role),
+                    f" has {width or 0} columns in ",
+                    Place(series=position),
+                    f", but {expected or 0} in ",
+                    Place(series=0),
+                    ".",
                 )
 
 
-def bucket(length: int) -> int:
-    """The length to pad to: a few lengths serve all series, so that a new one rarely compiles."""
-    return 128 if length <= 128 else max(512, 1 << (length - 1).bit_length())
+def bucket(length: int, repeats: int = 1) -> int:
+    """The length to pad to, where each row is paid for `repeats` times.
+
+    Each new length compiles, so while padding is cheap a few lengths serve all series: 128, 512
+    and the powers of two. As it gets dearer they move closer, until it wastes at most an eighth.
+    """
+    power = 1 << (length - 1).bit_length()
+    coarse = 128 if length <= 128 else max(512, power)
+    free = 1 << max(SPARE_ROWS // repeats, 1).bit_length() - 1
+    step = max(min(coarse, free), power // 16)
+    return -(-length // step) * step
+
+
+def groups(lengths: Sequence[int]) -> list[list[int]]:
+    """The series' numbers, in a few groups of like length, so that memory follows the rows.
+
+    Padded to its longest, a group grows by at most a quarter and a few thousand rows. The groups
+    and their members come shortest first.
+    """
+    found: list[list[int]] = []
+    longest = rows = 0
+    for number in np.argsort(lengths, kind="stable")[::-1].tolist():
+        rows += lengths[number]
+        if not found or longest * (len(found[-1]) + 1) > 1.25 * rows + SPARE_ROWS // 16:
+            found.append([])
+            longest = rows = lengths[number]
+        found[-1].append(number)
+    return [members[::-1] for members in reversed(found)]
 
 
 def pad(rows: Rows, length: int) -> Rows:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.blocks import MATRIX
 
 import jaxhmm as jh
+from jaxhmm.inputs import series
 
 CHAIN = jh.MarkovChain(MATRIX)
 SCALAR = jh.HMM(CHAIN, jh.Gaussian([0, 1], [1, 0.5]))
@@ -147,3 +148,21 @@ def test_bad_input_gets_one_sentence_that_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message) as error:
         call()
     assert ". " not in str(error.value)
+
+
+def test_padding_wastes_at_most_an_eighth_once_it_is_dear():
+    for length in np.random.default_rng(0).integers(1, 10**7, 300).tolist():
+        for repeats in (1, 7, series.FIT_REPEATS, 10**6):
+            waste = series.bucket(length, repeats) - length
+            assert 0 <= waste <= max(length / 8, series.SPARE_ROWS / repeats)
+    assert {series.bucket(length, series.FIT_REPEATS) for length in range(520, 760)} == {768}
+
+
+def test_the_memory_of_a_list_follows_its_rows():
+    lengths = [50] * 2000 + [50_000] + [2] * 30_000 + list(range(1, 3000, 7))
+    found = series.groups(lengths)
+    assert sorted(number for group in found for number in group) == list(range(len(lengths)))
+    cells = [len(each) * series.bucket(lengths[each[-1]], len(each)) for each in found]
+    assert all(lengths[each[-1]] == max(lengths[n] for n in each) for each in found)
+    assert sum(cells) < 1.6 * sum(lengths)
+    assert len(found) < 10

@@ -7,20 +7,20 @@ from typing import Annotated, Literal
 from jaxhmm import __version__
 from jaxhmm.cli.options import (
     DataPath,
-    Durations,
+    DurationOptions,
     FigurePath,
-    Inputs,
-    Kernel,
-    Labels,
+    HMMOptions,
+    InputOptions,
+    KernelOptions,
+    LabelColumn,
     ModelPath,
-    Particle,
+    NewRows,
+    ParticleOptions,
     Seed,
-    Shape,
-    Source,
+    SourceOptions,
     TablePath,
 )
-from jaxhmm.cli.parsing import Option, run_command
-from jaxhmm.cli.process.effort import compile_for_one_pass, compile_quickly
+from jaxhmm.cli.parsing import Flag, run_command
 
 ABOUT = """Which hidden regime is a time series in, now and in the past, and what comes next?
 
@@ -38,14 +38,13 @@ def invoke(arguments: Sequence[str]) -> None:
 
 
 def demo(
-    *, out: Annotated[Path, Option("For the table and figure.", "DIR")] = Path("jaxhmm-demo")
+    *, out: Annotated[Path, Flag("For the table and figure.", "DIR")] = Path("jaxhmm-demo")
 ) -> None:
     """Date US recessions from GDP growth, then run an example from each paper.
 
     Example:
       jaxhmm demo --out results
     """
-    compile_quickly()
     from jaxhmm.cli.commands import demo
 
     demo.run(out)
@@ -54,20 +53,20 @@ def demo(
 def fit(
     data: DataPath,
     *,
-    output: Annotated[Path, Option("The model file to write.", "MODEL", short="-o")],
+    output: Annotated[Path, Flag("The model file to write.", "MODEL", short="-o")],
     engine: Annotated[
         Literal["hmm", "kernel", "gp"] | None,
-        Option("Default: hmm or, with --labels, the best on held-out rows."),
+        Flag("Default: hmm or, with --labels, the best on held-out rows."),
     ] = None,
-    source: Source,
-    labels: Labels = None,
-    classes: Annotated[str | None, Option("The labels, in order. Default: sorted.", "A,B")] = None,
-    ordinal: Annotated[bool, Option("Allow moves between neighbouring classes only.")] = False,
-    inputs: Inputs,
-    shape: Shape,
-    durations: Durations,
-    kernel: Kernel,
-    particle: Particle,
+    source: SourceOptions,
+    labels: LabelColumn = None,
+    classes: Annotated[str | None, Flag("The labels, in order. Default: sorted.", "A,B")] = None,
+    ordinal: Annotated[bool, Flag("Allow transitions between neighbouring classes only.")] = False,
+    inputs: InputOptions,
+    shape: HMMOptions,
+    durations: DurationOptions,
+    kernel: KernelOptions,
+    particle: ParticleOptions,
     plot: FigurePath = None,
     seed: Seed = None,
 ) -> None:
@@ -81,7 +80,7 @@ def fit(
     """
     from jaxhmm.cli.commands import fit as fitting
 
-    method = fitting.Method(engine, shape, durations, kernel, particle, ordinal, seed)
+    method = fitting.FitRequest(engine, shape, durations, kernel, particle, ordinal, seed)
     fitting.run(data, output, plot, source, inputs, labels, classes, method)
 
 
@@ -102,9 +101,10 @@ def filter_(
     *,
     output: TablePath = None,
     plot: FigurePath = None,
-    state: Annotated[Path | None, Option("Carry on from this file, and update it.", "FILE")] = None,
-    source: Source,
-    labels: Labels = None,
+    state: Annotated[Path | None, Flag("Carry on from this file, and update it.", "FILE")] = None,
+    rows: NewRows = None,
+    source: SourceOptions,
+    labels: LabelColumn = None,
     seed: Seed = None,
 ) -> None:
     """Give each row's regime from the rows up to it, as it could be known at the time.
@@ -116,8 +116,7 @@ def filter_(
     """
     from jaxhmm.cli.commands import filter
 
-    compile_for_one_pass(model)
-    filter.run(model, data, output, plot, state, source, labels, seed)
+    filter.run(model, data, output, plot, state, rows, source, labels, seed)
 
 
 def smooth(
@@ -126,11 +125,9 @@ def smooth(
     *,
     output: TablePath = None,
     plot: FigurePath = None,
-    viterbi: Annotated[
-        bool, Option("Make `regime` the likeliest whole path (hmm engine).")
-    ] = False,
-    source: Source,
-    labels: Labels = None,
+    viterbi: Annotated[bool, Flag("Make `regime` the likeliest whole path (hmm engine).")] = False,
+    source: SourceOptions,
+    labels: LabelColumn = None,
     seed: Seed = None,
 ) -> None:
     """Give each row's regime in hindsight, from the whole series.
@@ -140,42 +137,49 @@ def smooth(
     """
     from jaxhmm.cli.commands import smooth as smoothing
 
-    compile_for_one_pass(model)
     smoothing.run(model, data, output, plot, viterbi, source, labels, seed)
 
 
 def forecast(
     model: ModelPath,
-    data: DataPath,
+    data: Annotated[
+        Path | None, Flag("As for `filter`; with --state, any new rows.", "DATA")
+    ] = None,
     *,
-    horizon: Annotated[int, Option("How many rows ahead.", "H", most=100_000)],
+    horizon: Annotated[int, Flag("How many rows ahead.", "H", most=100_000)],
     output: TablePath = None,
     plot: FigurePath = None,
-    quantiles: Annotated[str, Option("Levels, or none. Default: 0.05,0.95.", "A,B")] = "0.05,0.95",
+    quantiles: Annotated[str, Flag("Levels, or none. Default: 0.05,0.95.", "A,B")] = "0.05,0.95",
     future: Annotated[
-        Path | None, Option("The coming rows of any exog and covariates.", "FILE")
+        Path | None, Flag("The coming rows of any exog and covariates.", "FILE")
     ] = None,
-    source: Source,
+    state: Annotated[
+        Path | None, Flag("Start from `filter`'s state, which is not changed.", "FILE")
+    ] = None,
+    rows: NewRows = None,
+    source: SourceOptions,
     seed: Seed = None,
 ) -> None:
     """Forecast the regimes and the signals after the file's last row.
 
-    Example:
+    Examples:
       jaxhmm forecast rates.model rates.csv --horizon 8 --plot fan.png
+      jaxhmm forecast rates.model --state rates.state --horizon 8
     """
     from jaxhmm.cli.commands import forecast as forecasting
 
-    compile_for_one_pass(model)
-    forecasting.run(model, data, horizon, output, plot, quantiles, future, source, seed)
+    forecasting.run(
+        model, data, horizon, output, plot, quantiles, future, state, rows, source, seed
+    )
 
 
 def score(
     model: ModelPath,
     data: DataPath,
     *,
-    labels: Labels = None,
-    smooth: Annotated[bool, Option("Score the smoother instead of the filter.")] = False,
-    source: Source,
+    labels: LabelColumn = None,
+    smooth: Annotated[bool, Flag("Score the smoother instead of the filter.")] = False,
+    source: SourceOptions,
     seed: Seed = None,
 ) -> None:
     """Compare a model's regimes with known labels: accuracy, confusion and delay.
@@ -185,7 +189,6 @@ def score(
     """
     from jaxhmm.cli.commands import score as scoring
 
-    compile_for_one_pass(model)
     scoring.run(model, data, labels, smooth, source, seed)
 
 
@@ -196,13 +199,13 @@ def backtest(
     plot: FigurePath = None,
     min_train: Annotated[
         int | None,
-        Option("Rows before the first fit. Default: 500, or half.", "N"),
+        Flag("Rows before the first fit. Default: 500, or half.", "N"),
     ] = None,
-    refit_every: Annotated[int, Option("Rows between fits. Default: 20.", "N")] = 20,
-    window: Annotated[int | None, Option("Fit on only this many latest rows.", "N")] = None,
-    source: Source,
-    inputs: Inputs,
-    shape: Shape,
+    refit_every: Annotated[int, Flag("Rows between fits. Default: 20.", "N")] = 20,
+    window: Annotated[int | None, Flag("Fit on only this many latest rows.", "N")] = None,
+    source: SourceOptions,
+    inputs: InputOptions,
+    shape: HMMOptions,
     seed: Seed = None,
 ) -> None:
     """Refit as time passes, so that not even the parameters see a later row.

@@ -1,20 +1,10 @@
 """What the command line tells the user, on standard error."""
 
-import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-_RENAMED = {
-    "n_regimes": "regimes",
-    "n_starts": "starts",
-    "n_components": "components",
-    "n_particles": "particles",
-    "n_features": "features",
-}
-_ARGUMENTS = (
-    "order family form switching covariance initial exog covariates labels start fixed sort_by "
-    "method lags window ordinal latent_dim proposal horizon min_train refit_every"
-)
+from jaxhmm.cli.options import FLAGS
+from jaxhmm.inputs.messages import Message, Option, Place
 
 
 def say(text: str) -> None:
@@ -22,19 +12,23 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def in_command_terms(text: str) -> str:
-    """A message of the library on one line, with its arguments spelled as options."""
-    options = {name: name for name in _ARGUMENTS.split()} | _RENAMED
+def in_command_terms(message: object, place: Callable[[Place], str] = str) -> str:
+    """A notice, a warning or an error on one line, with any arguments spelled as options."""
+    if isinstance(message, Exception) and message.args and isinstance(message.args[0], Message):
+        message = message.args[0]
+    text = message.worded(_option, place) if isinstance(message, Message) else str(message)
+    return " ".join(text.splitlines())
 
-    def respell(found: re.Match[str]) -> str:
-        if found[1] == "y":
-            return "the data"
-        if found[1] not in options:
-            return found[0]
-        value = (found[2] or "").strip("\"'").removeprefix("True")
-        return f"--{options[found[1]].replace('_', '-')} {value}".strip()
 
-    return re.sub(r"`(\w+)(?:=([^`]*))?`", respell, " ".join(text.splitlines()))
+def _option(option: Option) -> str:
+    if option.name not in FLAGS:
+        return "the data" if option.name == "y" else str(option)
+    flag, value = FLAGS[option.name], option.value
+    if isinstance(value, bool):
+        return flag if value != (option.name == "pool") else f"no {flag}"
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    return flag if value is None or value is ... else f"{flag} {value}"
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

@@ -1,31 +1,37 @@
 """The commands' options, in groups that several commands can share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from jaxhmm.cli.parsing import Option
+from jaxhmm.cli.parsing import Flag
 
-_column = partial(Option, panel="columns (found from the file unless given)")
-_file = partial(Option, panel="reading the file")
-_hmm = partial(Option, panel="the hmm engine, and the kernel engine's emission")
-_kernel = partial(Option, panel="the kernel engine")
-_gp = partial(Option, panel="the gp engine")
+_column = partial(Flag, panel="columns (found from the file unless given)")
+_file = partial(Flag, panel="reading the file")
+_hmm = partial(Flag, panel="the hmm engine, and the kernel engine's emission")
+_kernel = partial(Flag, panel="the kernel engine")
+_gp = partial(Flag, panel="the gp engine")
 
-DataPath = Annotated[Path, Option("CSV, TSV, .gz, Parquet or xlsx; - is standard input.", "DATA")]
-ModelPath = Annotated[Path, Option("A file from `jaxhmm fit`.", "MODEL")]
+DataPath = Annotated[Path, Flag("CSV, TSV, .gz, Parquet or xlsx; - is standard input.", "DATA")]
+ModelPath = Annotated[Path, Flag("A file from `jaxhmm fit`.", "MODEL")]
 TablePath = Annotated[
     Path | None,
-    Option("A .csv, .tsv, .csv.gz or .parquet file; else CSV is printed.", "TABLE", short="-o"),
+    Flag("A .csv, .tsv, .csv.gz or .parquet file; else CSV is printed.", "TABLE", short="-o"),
 ]
-FigurePath = Annotated[Path | None, Option("A .png, .svg or .pdf to draw.", "FIGURE")]
-Labels = Annotated[str | None, _column("Known regimes: numbers or words, blank if unknown.", "COL")]
-Seed = Annotated[int | None, Option("Seed for random numbers.", "N", least=0, most=2**32 - 1)]
+FigurePath = Annotated[Path | None, Flag("A .png, .svg or .pdf to draw.", "FIGURE")]
+LabelColumn = Annotated[
+    str | None, _column("Known regimes: numbers or words, blank if unknown.", "COL")
+]
+NewRows = Annotated[
+    Literal["new", "all"] | None,
+    Flag("With --state and no dates: every row is new, or the file has all rows so far."),
+]
+Seed = Annotated[int | None, Flag("Seed for random numbers.", "N", least=0, most=2**32 - 1)]
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceOptions:
     """How to read a file, and where in it the series are."""
 
     columns: Annotated[str | None, _column("The signals to model.", "A,B")] = None
@@ -38,6 +44,10 @@ class Source:
     dates: Annotated[
         Literal["day-first", "month-first"] | None, _file("How to read 01/02/2024.")
     ] = None
+    time_format: Annotated[
+        str | None, _file("The time's form, as for strptime: %d.%m.%Y; or number.", "FORMAT")
+    ] = None
+    fill_gaps: Annotated[bool, _file("Step the model across gaps in time, as empty rows.")] = False
     decimal: Annotated[Literal["point", "comma"] | None, _file("The decimal mark.")] = None
     missing: Annotated[
         list[float] | None, _file("A code for a missing value, such as -999. Repeatable.", "N")
@@ -47,29 +57,29 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputOptions:
     """What a fit takes beside the signals, and what is done to them first."""
 
     exog: Annotated[str | None, _column("Regressors of the signals.", "A,B")] = None
     covariates: Annotated[str | None, _column("Drivers of the transitions.", "A,B")] = None
     transform: Annotated[
-        Literal["diff", "log-return"] | None, Option("Model changes, not levels.")
+        Literal["diff", "log-return"] | None, Flag("Model changes, not levels.")
     ] = None
-    standardize: Annotated[bool, Option("Scale each sequence by its own mean and spread.")] = False
-    each: Annotated[bool, Option("A model for each sequence or, with one, each column.")] = False
+    standardize: Annotated[bool, Flag("Scale each sequence by its own mean and spread.")] = False
+    each: Annotated[bool, Flag("A model for each sequence or, with one, each column.")] = False
 
 
 @dataclass(frozen=True)
-class Shape:
+class HMMOptions:
     """Arguments of `fit_hmm`. What is left at None takes the library's default."""
 
     regimes: Annotated[
-        str | None, Option("How many; `fit` picks from a range like 2-4 by BIC. Default: 2.", "K")
+        str | None, Flag("How many; `fit` picks from a range like 2-4 by BIC. Default: 2.", "K")
     ] = None
     order: Annotated[str | None, _hmm("How many lags, or a range. Default: 0.", "P")] = None
     family: Annotated[
         Literal["gaussian", "student", "poisson", "categorical", "mixture"] | None,
-        _hmm("The law of a row. Default: gaussian."),
+        _hmm("The distribution of a row. Default: gaussian."),
     ] = None
     components: Annotated[int | None, _hmm("Of a mixture.", "N")] = None
     form: Annotated[
@@ -83,10 +93,10 @@ class Shape:
         Literal["full", "diagonal"] | None, _hmm("Between signals. Default: full.")
     ] = None
     initial: Annotated[
-        Literal["stationary", "free"] | None, _hmm("The first row's law. Default: stationary.")
+        Literal["stationary", "free"] | None, _hmm("The first row's regime. Default: stationary.")
     ] = None
     sort_by: Annotated[Literal["level", "variance"] | None, _hmm("How to number regimes.")] = None
-    starts: Annotated[int | None, _hmm("How many starts to climb from.", "N")] = None
+    starts: Annotated[int | None, _hmm("How many starting points to try.", "N")] = None
     start: Annotated[
         Path | None, _hmm("Refit this model, keeping its columns and numbering.", "MODEL")
     ] = None
@@ -99,7 +109,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Durations:
+class DurationOptions:
     durations: Annotated[
         Literal["table", "yule-simon"] | None,
         _hmm("Model how long regimes last. Default: a Markov chain."),
@@ -110,7 +120,7 @@ class Durations:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelOptions:
     method: Annotated[
         Literal["likelihood", "plain", "adaptive"] | None, _kernel("Default: likelihood.")
     ] = None
@@ -120,7 +130,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Particle:
+class ParticleOptions:
     latent_dim: Annotated[int | None, _gp("Size of the latent state.", "N")] = None
     features: Annotated[int | None, _gp("Random frequencies.", "N", least=0)] = None
     particles: Annotated[int | None, _gp("Particles in all.", "N")] = None
@@ -128,7 +138,19 @@ class Particle:
     online: Annotated[bool, _gp("Keep learning while filtering.")] = False
 
 
-def given(options: Any) -> dict[str, Any]:
+# The library's names for options, where they differ.
+ARGUMENTS = {
+    name: f"n_{name}" for name in ("regimes", "starts", "components", "particles", "features")
+}
+ARGUMENTS |= {"each": "pool", "seed": "key"}
+_GROUPS = (InputOptions, HMMOptions, DurationOptions, KernelOptions, ParticleOptions)
+_NAMES = [field.name for group in _GROUPS for field in fields(group)]
+_NAMES += ["labels", "ordinal", "seed", "horizon", "state", "min_train", "refit_every"]
+FLAGS = {ARGUMENTS.get(name, name): "--" + name.replace("_", "-") for name in _NAMES}
+"""The option for each argument that the library's messages may mention."""
+
+
+def given(options: object) -> dict[str, Any]:
     """The options of a group that the user set."""
     return {
         name: value

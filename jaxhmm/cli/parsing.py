@@ -10,7 +10,7 @@ MOST_WHOLE = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Option:
+class Flag:
     """Goes in `Annotated`. The argument's type says how it is read, and its name is the flag."""
 
     help: str
@@ -46,10 +46,17 @@ def run_command(
         own = choices.add_parser(name, help=text.partition("\n")[0], description=text, **style)
         _add_arguments(own, command)
     try:
-        values = vars(parser.parse_args(arguments))
+        if arguments[0] in commands:  # only thus may an optional argument come after an option
+            name, found = (
+                arguments[0],
+                choices.choices[arguments[0]].parse_intermixed_args(arguments[1:]),
+            )
+        else:
+            parser.parse_args(arguments[:1])
+            parser.error("name a command first")
     except SystemExit:  # after the help or the version
         return
-    command = commands[values.pop("name")]
+    command, values = commands[name], vars(found)
     for name, parameter in inspect.signature(command).parameters.items():
         if is_dataclass(group := parameter.annotation):
             own_values = {field.name: values.pop(field.name) for field in fields(group)}
@@ -72,12 +79,13 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Callable[..., None]
     usage = ["%(prog)s"]
     for parameter in _parameters(command):
         kind, option = get_args(parameter.annotation)
-        settings = {"help": option.help} | _reading(kind, option)
+        settings = {"help": option.help.replace("%", "%%")} | _reading(kind, option)
         if option.panel not in panels:
             panels[option.panel] = parser.add_argument_group(option.panel)
         if parameter.kind != parameter.KEYWORD_ONLY:
-            parser.add_argument(parameter.name, **settings)
-            usage.append(option.metavar)
+            optional = parameter.default is not parameter.empty
+            parser.add_argument(parameter.name, nargs="?" if optional else None, **settings)
+            usage.append(f"[{option.metavar}]" if optional else option.metavar)
             continue
         flags = [*filter(None, [option.short]), "--" + parameter.name.replace("_", "-")]
         if parameter.default is parameter.empty:
@@ -87,7 +95,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Callable[..., None]
     parser.usage = " ".join([*usage, "[options]"])
 
 
-def _reading(kind: Any, option: Option) -> dict[str, Any]:
+def _reading(kind: Any, option: Flag) -> dict[str, Any]:
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     if kind is bool:

@@ -14,8 +14,8 @@ from support.command import jaxhmm, known_model, simulated, succeeds
 
 import jaxhmm as jh
 from jaxhmm.cli.commands.shapes import with_durations
-from jaxhmm.cli.commands.training import stack
-from jaxhmm.cli.options import Durations
+from jaxhmm.cli.dataset.saved import stack
+from jaxhmm.cli.options import DurationOptions
 from jaxhmm.fitting.hmm.compare import Comparison
 
 pytestmark = pytest.mark.usefixtures("frame")
@@ -141,7 +141,7 @@ def test_each_series_meets_its_own_model_in_any_order(frame, each):
 
 
 def test_a_table_of_durations_starts_as_the_markov_chain_that_it_came_from():
-    chain = with_durations(known_model(), Durations("table", 3)).chain
+    chain = with_durations(known_model(), DurationOptions("table", 3)).chain
     np.testing.assert_allclose(chain.durations, [[0.1, 0.09, 0.81], [0.2, 0.16, 0.64]])
     np.testing.assert_allclose(chain.tail, [0.9, 0.8])
 

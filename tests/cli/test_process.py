@@ -1,5 +1,6 @@
 """What only a real process shows: its imports, its precision, its pipes and its signals."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -7,13 +8,14 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
 import pytest
 from support.command import jaxhmm, known_model
 
 import jaxhmm as jh
 from jaxhmm.backend import traces
+from jaxhmm.cli import app, run
 from jaxhmm.cli.process.cache import keep_programs
-from jaxhmm.cli.process.effort import compile_for_one_pass
 
 COMMAND = [sys.executable, "-m", "jaxhmm"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -97,11 +99,37 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch, capsys
     assert ("other users" in capsys.readouterr().err) != used
 
 
-@pytest.mark.usefixtures("frame")
-def test_only_the_kernel_engine_is_fully_optimised_for_one_pass():
-    jh.save("kernel.model", jh.KernelHMM(known_model().emission))
-    for name in ("known", "kernel"):
-        with mock.patch.dict(os.environ, clear=True), mock.patch.dict(sys.modules):
-            del sys.modules["jax"]
-            compile_for_one_pass(Path(f"{name}.model"))
-            assert ("level=1" in os.environ.get("XLA_FLAGS", "")) == (name == "known")
+SETTINGS = """
+import os, jaxhmm.cli, jaxhmm.cli.app as app
+
+invoke = app.invoke
+app.invoke = lambda arguments: (invoke(arguments), print(os.environ.get("XLA_FLAGS")))
+jaxhmm.cli.main()
+"""
+
+
+def test_output_is_utf_8_and_the_compiler_s_flags_are_left_alone(frame, environment):
+    jh.save("m", known_model(columns=("ΔT",)))
+    Path("d.csv").write_text("ΔT\n1.5\n", "utf-8")
+    environment = environment | {"PYTHONIOENCODING": "cp1252"}
+    environment.pop("XLA_FLAGS", None)
+
+    def printed(*arguments):
+        command = [sys.executable, "-c", SETTINGS, *arguments]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment)
+
+    assert "signals 'ΔT'" in printed("show", "m").stdout
+    assert "no column 'ΔX'" in printed("filter", "m", "d.csv", "--columns", "ΔX").stderr
+    assert printed("filter", "m", "d.csv").stdout.endswith("\nNone\n")
+
+
+def test_xla_s_want_of_memory_is_one_sentence(monkeypatch):
+    monkeypatch.setattr(app, "invoke", lambda _: jax.numpy.zeros(2**60, "int8").block_until_ready())
+    assert "not enough memory" in jaxhmm("demo").refusal
+
+
+@pytest.mark.parametrize(("platform", "status"), [("win32", 0), ("linux", 2)])
+def test_a_closed_pipe_as_windows_reports_it_is_no_error(monkeypatch, platform, status):
+    monkeypatch.setattr(app, "invoke", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
+    with mock.patch.object(sys, "platform", platform):
+        assert run(["demo"]) == status

@@ -19,7 +19,7 @@ from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import assign_roles
 from jaxhmm.cli.files.reading import Reading
 from jaxhmm.cli.files.table import find_table, split_file
-from jaxhmm.cli.options import Inputs, Source
+from jaxhmm.cli.options import InputOptions, SourceOptions
 
 DAYS = [dt.date(2024, 1, 11) + dt.timedelta(days) for days in range(4)]
 VALUES = [[1.5, 1200.0], [-0.25, 950.0], [np.nan, 13000.0], [4.125, 7.0]]
@@ -303,6 +303,6 @@ def test_the_manual_s_example_is_read_as_it_says(tmp_path, capsys):
     page = (Path(__file__).parents[2] / "docs" / "files.md").read_text("utf-8")
     text, notices = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
     (tmp_path / "rates.csv").write_text(text)
-    (series,) = data_to_fit(tmp_path / "rates.csv", Source(), Inputs()).series
+    (series,) = data_to_fit(tmp_path / "rates.csv", SourceOptions(), InputOptions()).series
     np.testing.assert_array_equal(series.values, [[1.0987, 11250], [np.nan, 9800], [1.0945, 12500]])
     assert capsys.readouterr().err == notices

@@ -11,7 +11,7 @@ from support.command import jaxhmm, known_model, succeeds
 
 import jaxhmm as jh
 from jaxhmm.cli.dataset.recipe import Recipe
-from jaxhmm.cli.dataset.saved import Saved
+from jaxhmm.cli.dataset.saved import SavedModel
 
 
 @pytest.fixture(params=["dated", "undated", "panel"])
@@ -26,7 +26,7 @@ def rows(frame, request):
     if request.param == "undated":
         frame = frame.drop(columns="date")
     recipe = Recipe(("y",), sequence=sequence, transform="diff", standardize=True)
-    Saved(known_model(), recipe, "").save(Path("m"))
+    SavedModel(known_model(), recipe, "").save(Path("m"))
     frame.to_csv("data.csv", index=False)
     return Path("data.csv").read_text().splitlines(keepends=True)
 

@@ -13,8 +13,8 @@ from support.command import jaxhmm, known_model, succeeds
 
 import jaxhmm as jh
 from jaxhmm.cli.dataset.recipe import Recipe
-from jaxhmm.cli.dataset.saved import Saved
-from jaxhmm.cli.files.times import following
+from jaxhmm.cli.dataset.saved import SavedModel
+from jaxhmm.cli.dataset.steps import following
 
 pytestmark = pytest.mark.usefixtures("frame")
 
@@ -51,7 +51,7 @@ def test_sequences_start_afresh_and_rows_keep_their_places(frame):
 
 def test_labels_in_the_file_are_not_used_unless_asked_for(frame):
     model = known_model(regime_names=("calm", "storm"))
-    Saved(model, Recipe(("y",), labels="truth"), "").save(Path("named.model"))
+    SavedModel(model, Recipe(("y",), labels="truth"), "").save(Path("named.model"))
     frame.assign(truth="storm").to_csv("data.csv", index=False)
     assert set(jaxhmm("filter named.model data.csv").table.regime) == {"calm", "storm"}
     assert set(jaxhmm("filter named.model data.csv --labels truth").table.regime) == {"storm"}
@@ -125,11 +125,11 @@ def test_bad_input_gets_one_sentence_and_changes_no_file(line, words):
 def test_an_impossible_row_is_named_by_its_line():
     jh.save("counts.model", jh.HMM(known_model().chain, jh.Poisson([1.0, 5.0])))
     Path("counts.csv").write_text("Calls\n\nday,n\n4,1\n3,2\n2,-1\n1,4\n")
-    assert "Line 6 of counts.csv" in jaxhmm("filter counts.model counts.csv").refusal
+    assert "Line 6 (2) of counts.csv" in jaxhmm("filter counts.model counts.csv").refusal
 
 
 def test_a_forecast_continues_the_dates_and_says_its_units(frame):
-    Saved(known_model(), Recipe(("y",), transform="diff"), "").save(Path("diff.model"))
+    SavedModel(known_model(), Recipe(("y",), transform="diff"), "").save(Path("diff.model"))
     outcome = jaxhmm("forecast diff.model data.csv --horizon 3 --plot fan.png")
     table, expected = outcome.table, known_model().forecast(frame.y.diff().to_numpy(), 3)
     assert table.date.tolist() == ["2011-01-01", "2011-02-01", "2011-03-01"]
@@ -143,7 +143,7 @@ def test_a_forecast_continues_the_dates_and_says_its_units(frame):
 
 
 def test_a_forecast_of_standardised_data_is_in_the_file_s_units(frame):
-    Saved(known_model(), Recipe(("y",), standardize=True), "").save(Path("z.model"))
+    SavedModel(known_model(), Recipe(("y",), standardize=True), "").save(Path("z.model"))
     frame.assign(y=500 + 100 * frame.y).to_csv("big.csv", index=False)
     small, big = (
         jaxhmm(f"forecast z.model {name}.csv --horizon 3").table for name in ("data", "big")

@@ -9,10 +9,11 @@ import polars as pl
 import jaxhmm as jh
 from jaxhmm.cli.commands.results import Answer, check_targets, publish
 from jaxhmm.cli.commands.shapes import hmm_arguments, n_candidates, with_start
-from jaxhmm.cli.commands.training import Training
+from jaxhmm.cli.commands.training import TrainingData
 from jaxhmm.cli.dataset.loading import data_to_fit
+from jaxhmm.cli.dataset.wording import worded_for
 from jaxhmm.cli.messages import say
-from jaxhmm.cli.options import Inputs, Shape, Source
+from jaxhmm.cli.options import HMMOptions, InputOptions, SourceOptions
 
 USUAL_MIN_TRAIN = 500
 
@@ -22,9 +23,9 @@ def run(
     output: Path | None,
     figure: Path | None,
     schedule: dict[str, Any],
-    source: Source,
-    inputs: Inputs,
-    shape: Shape,
+    source: SourceOptions,
+    inputs: InputOptions,
+    shape: HMMOptions,
     seed: int | None,
 ) -> None:
     check_targets(output, figure, [path, shape.start])
@@ -39,10 +40,11 @@ def run(
         schedule["min_train"] = min(
             USUAL_MIN_TRAIN, schedule["window"] or shortest, max(shortest // 2, 1)
         )
-    training = Training.of(data, start, causal=True)
+    training = TrainingData.of(data, start, schedule["min_train"])
     arguments = training.arguments()
     arguments.pop("labels", None)
-    found = jh.walk_forward(**arguments, **schedule, **hmm_arguments(shape, training, seed))
+    with worded_for(data, data.series):
+        found = jh.walk_forward(**arguments, **schedule, **hmm_arguments(shape, training, seed))
     posteriors = found if isinstance(found, list) else [found]
     answers = [
         Answer(series, values, np.asarray(posterior.probs))

@@ -4,26 +4,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.commands.methods import Method
+from jaxhmm.cli.commands.methods import FitRequest
 from jaxhmm.cli.commands.results import check_targets, draw, drawing_options
 from jaxhmm.cli.commands.shapes import counts, restrictions, with_start
-from jaxhmm.cli.commands.training import Training
+from jaxhmm.cli.commands.training import TrainingData
 from jaxhmm.cli.dataset.loading import data_to_fit
-from jaxhmm.cli.dataset.saved import Saved, side_inputs
+from jaxhmm.cli.dataset.saved import SavedModel, side_inputs
+from jaxhmm.cli.dataset.wording import worded_for
 from jaxhmm.cli.files.output import check_outputs
-from jaxhmm.cli.options import Inputs, Source
-from jaxhmm.cli.process.effort import compile_quickly
+from jaxhmm.cli.options import InputOptions, SourceOptions
 
 
 def run(
     path: Path,
     output: Path,
     figure: Path | None,
-    source: Source,
-    inputs: Inputs,
+    source: SourceOptions,
+    inputs: InputOptions,
     labels: str | None,
     classes: str | None,
-    method: Method,
+    method: FitRequest,
 ) -> None:
     check_targets(None, figure, [path, output, method.shape.start])
     check_outputs([output], [path, method.shape.start])
@@ -43,12 +43,11 @@ def run(
         n_regimes=max(counts(shape, "regimes"), default=None),
         flags=shape.counts_events,
     )
-    if method.is_light(data):
-        compile_quickly()
-    training = Training.of(data, start, causal=False)
-    with progress("Fitting"):
+    training = TrainingData.of(data, start)
+    data = training.data
+    with progress("Fitting"), worded_for(data, data.series):
         model, summary = replace(method, shape=shape).fit(training)
-    saved = Saved(
+    saved = SavedModel(
         model, replace(data.recipe, classes=model.regime_names or ()), summary, restrictions(shape)
     )
     saved.save(output)
@@ -58,6 +57,8 @@ def run(
         panels = []
         for series, values in zip(data.series, training.values, strict=True):
             options = drawing_options(data, series) | side_inputs(replace(series, labels=None))
-            panels.append((plot.diagnostics, (values, saved.model_for(series, data)), options))
+            panels.append(
+                (plot.diagnostics, (values, saved.model_for(series.name, data.recipe)), options)
+            )
         draw(figure, panels)
     print(summary)

@@ -2,69 +2,87 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.commands.filter import Filter
 from jaxhmm.cli.commands.results import check_targets, draw, drawing_options, regime_columns
-from jaxhmm.cli.dataset.data import Data, Series, arrange, beside
+from jaxhmm.cli.commands.resuming import RunningFilter
+from jaxhmm.cli.dataset.data import FileData, arrange, beside
 from jaxhmm.cli.dataset.loading import DataFile, split_names
+from jaxhmm.cli.dataset.overlap import Novelty
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import adapt
 from jaxhmm.cli.dataset.saved import key_from, load_model
-from jaxhmm.cli.dataset.transforms import Past
+from jaxhmm.cli.dataset.state import Bookmark, StateFile
+from jaxhmm.cli.dataset.steps import following
 from jaxhmm.cli.files.output import write_table
-from jaxhmm.cli.files.times import following
 from jaxhmm.cli.messages import listed, say
-from jaxhmm.cli.options import Source
+from jaxhmm.cli.options import SourceOptions, given
+
+if TYPE_CHECKING:
+    from jaxhmm.core.results import Forecast
 
 
 def run(
     model: Path,
-    path: Path,
+    path: Path | None,
     horizon: int,
     output: Path | None,
     figure: Path | None,
     quantiles: str,
     future: Path | None,
-    source: Source,
+    state: Path | None,
+    rows: Novelty,
+    source: SourceOptions,
     seed: int | None,
 ) -> None:
-    check_targets(output, figure, [model, path, future])
+    check_targets(output, figure, [model, path, future, state])
     levels = _levels(quantiles)
-    file = DataFile(path, source)
+    if state is not None:
+        state.stat()
+        if figure is not None:
+            raise ValueError("--plot draws the history, which a state lacks: leave out --state.")
+    elif path is None or rows:
+        raise ValueError("--rows goes with --state." if rows else "Give DATA, --state, or both.")
+    if path is None and (rows or (given(source) and future is None)):
+        raise ValueError("The options for reading a file need a file: give DATA.")
+    file = None if path is None else DataFile(path, source)
     saved = load_model(model)
-    data = file.data(saved.recipe)
-    coming = _read_future(future, data, source)
+    before = StateFile.load(state, saved)
+    data = None if file is None else file.data(before.recipe)
+    recipe = before.recipe if data is None else data.recipe
+    coming = _read_future(future, recipe, source)
     tables, panels = [], []
     with progress("Forecasting"):
-        answers, places = Filter(saved, seed).advance(data)
-        for series, values, probs, _ in answers:
-            place, times = places[series.name], data.times_of(series)
-            forecast = saved.model_for(series, data).forecast(
-                state=place.state,
+        running = RunningFilter(saved, seed, before.bookmarks, rows)
+        answers, latest = ([], {}) if data is None else running.advance(data)
+        for name, bookmark in (before.bookmarks | latest).items():
+            forecast = saved.model_for(name, recipe).forecast(
+                state=bookmark.state,
                 horizon=horizon,
                 key=key_from(seed),
-                **_future_inputs(coming, series, horizon),
+                **_future_inputs(coming, name, bookmark.seen.ticks, horizon),
             )
-            ahead = None if times is None else following(times, horizon)
-            tables.append(_table(data, series, forecast, ahead, levels, place.past))
-            options = drawing_options(data, series) | {"posterior": probs}
-            if ahead is not None and ahead.dtype != pl.Time:
-                options["future_time"] = ahead.to_numpy()
-            panels.append(((values, forecast), options))
-    if figure is not None:
+            index, ahead = _index(name, bookmark, recipe, horizon)
+            tables.append(beside(index, _table(name, bookmark, recipe, forecast, levels)))
+            panels.append((forecast, ahead))
+    if figure is not None and data is not None:
         from jaxhmm import plot
 
-        draw(figure, [(plot.forecast, *panel) for panel in panels])
-    say(f"The forecast is of {listed(map(data.recipe.units, data.recipe.signals))}.")
-    table = pl.concat(tables)
-    if data.times is not None and table.to_series(data.index.width - 1).has_nulls():
-        say("The times are not evenly spaced, so the rows ahead have only a step.")
-    write_table(table, output)
+        drawings = []
+        for (series, values, probs, _), (forecast, ahead) in zip(answers, panels, strict=True):
+            options = drawing_options(data, series) | {"posterior": probs}
+            if ahead is not None:
+                options["future_time"] = ahead.to_numpy()
+            drawings.append((plot.forecast, (values, forecast), options))
+        draw(figure, drawings)
+    say(f"The forecast is of {listed(map(recipe.units, recipe.signals))}.")
+    if bookmark.axis is not None and any(ahead is None for _, ahead in panels):
+        say("The last times show no even step, so the rows ahead have only a number.")
+    write_table(pl.concat(tables, how="vertical_relaxed"), output)
 
 
 def _levels(text: str) -> list[float]:
@@ -77,8 +95,7 @@ def _levels(text: str) -> list[float]:
     raise ValueError(f"--quantiles takes levels between 0 and 1, as in 0.05,0.95, not {text!r}.")
 
 
-def _read_future(path: Path | None, data: Data, source: Source) -> Data | None:
-    recipe = data.recipe
+def _read_future(path: Path | None, recipe: Recipe, source: SourceOptions) -> FileData | None:
     needed = tuple(dict.fromkeys((*recipe.exog, *recipe.covariates)))
     if path is None and needed:
         raise ValueError(
@@ -98,49 +115,56 @@ def _read_future(path: Path | None, data: Data, source: Source) -> Data | None:
     return arrange(table, replace(plain, exog=recipe.exog, covariates=recipe.covariates))
 
 
-def _future_inputs(coming: Data | None, series: Series, horizon: int) -> dict[str, Any]:
+def _future_inputs(
+    coming: FileData | None, name: str, ticks: np.ndarray, horizon: int
+) -> dict[str, np.ndarray | None]:
     """This sequence's rows of the future file, after its last time if both have times."""
     if coming is None:
         return {}
     shared = len(coming.series) == 1 and not coming.series[0].name
-    own = next((one for one in coming.series if shared or one.name == series.name), None)
-    if own is not None and own.ticks is not None and series.ticks is not None:
-        own = own[own.ticks > series.ticks[-1]]
+    own = next((one for one in coming.series if shared or one.name == name), None)
+    if own is not None and own.ticks is not None and len(ticks):
+        own = own[own.ticks > ticks[-1]]
     if own is None or len(own) < horizon:
-        whose = f" of {series.name!r}" if series.name else ""
+        whose = f" of {name!r}" if name else ""
         raise ValueError(f"{coming.source} needs {horizon} rows{whose} after the data's last.")
     return {"future_exog": own[:horizon].exog, "future_covariates": own[:horizon].covariates}
 
 
+def _index(
+    name: str, bookmark: Bookmark, recipe: Recipe, horizon: int
+) -> tuple[pl.DataFrame, pl.Series | None]:
+    """The sequence and time columns, and the coming times if they are known."""
+    title = "column" if recipe.each == "column" else recipe.sequence or "sequence"
+    columns, ahead = [pl.Series(title, [name] * horizon)] if name else [], None
+    if bookmark.axis is not None:
+        times = bookmark.axis.times(bookmark.seen.ticks)
+        ahead = following(times, horizon)
+        columns.append(times.clear(horizon) if ahead is None else ahead)
+    return pl.DataFrame(columns), ahead
+
+
 def _table(
-    data: Data,
-    series: Series,
-    forecast: Any,
-    ahead: pl.Series | None,
-    levels: list[float],
-    past: Past,
+    name: str, bookmark: Bookmark, recipe: Recipe, forecast: "Forecast", levels: list[float]
 ) -> pl.DataFrame:
-    probs, recipe = np.asarray(forecast.probs), data.recipe
+    probs = np.asarray(forecast.probs)
     horizon = len(probs)
-    index = data.index[np.full(horizon, series.rows[-1])] if data.index.width else pl.DataFrame()
-    if data.times is not None:
-        index = index.with_columns(data.times.clear(horizon) if ahead is None else ahead)
     columns = [*regime_columns(probs, recipe.classes), pl.Series("step", np.arange(horizon) + 1)]
-    if forecast.mean is not None:
-        centre, scale = past.mean_and_sd() if recipe.standardize else (0, 1)
-        summaries = {
-            "mean": centre + scale * np.asarray(forecast.mean),
-            "sd": scale * np.sqrt(np.asarray(forecast.variance)),
-        }
-        if levels:
-            found = centre + scale * np.asarray(forecast.quantiles(levels))
-            summaries |= {
-                f"q{100 * level:02g}": at for level, at in zip(levels, found, strict=True)
-            }
-        for channel, name in enumerate(data.signals_of(series)):
-            suffix = "" if recipe.each == "column" else f"_{name}"
+    if forecast.mean is None:
+        return pl.DataFrame(columns)
+    scaled = bookmark.past.mean_and_sd(recipe.scales.get(name))
+    centre, scale = scaled if recipe.standardize else (0, 1)
+    summaries = {
+        "mean": centre + scale * np.asarray(forecast.mean),
+        "sd": scale * np.sqrt(np.asarray(forecast.variance)),
+    }
+    if levels:
+        found = centre + scale * np.asarray(forecast.quantiles(levels))
+        summaries |= {f"q{100 * level:02g}": at for level, at in zip(levels, found, strict=True)}
+    suffixes = [""] if recipe.each == "column" else [f"_{signal}" for signal in recipe.signals]
+    for channel, suffix in enumerate(suffixes):
+        if not (recipe.alphabets and recipe.alphabets[channel]):  # words have no mean
             columns += [
-                pl.Series(kind + suffix, array[:, channel]) for kind, array in summaries.items()
+                pl.Series(kind + suffix, own[:, channel]) for kind, own in summaries.items()
             ]
-        columns.append(pl.Series("units", [recipe.transform or "level"] * horizon))
-    return beside(index, pl.DataFrame(columns))
+    return pl.DataFrame([*columns, pl.Series("units", [recipe.transform or "level"] * horizon)])

@@ -6,13 +6,11 @@ from typing import Any
 
 import jaxhmm as jh
 from jaxhmm.cli.commands.shapes import counts, hmm_arguments, n_candidates, with_durations
-from jaxhmm.cli.commands.training import Training, stack
-from jaxhmm.cli.dataset.data import Data
-from jaxhmm.cli.dataset.saved import key_from
-from jaxhmm.cli.options import Durations, Kernel, Particle, Shape, given
+from jaxhmm.cli.commands.training import TrainingData
+from jaxhmm.cli.dataset.saved import key_from, stack
+from jaxhmm.cli.options import DurationOptions, HMMOptions, KernelOptions, ParticleOptions, given
 
 MOST_COMPARED = 40
-LIGHT_ROWS = 1500
 
 
 def _refuse(engine: str, unused: Iterable[str]) -> None:
@@ -21,14 +19,14 @@ def _refuse(engine: str, unused: Iterable[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Method:
+class FitRequest:
     """Which engine to fit, and how."""
 
     engine: str | None
-    shape: Shape
-    durations: Durations
-    kernel: Kernel
-    particle: Particle
+    shape: HMMOptions
+    durations: DurationOptions
+    kernel: KernelOptions
+    particle: ParticleOptions
     ordinal: bool = False
     seed: int | None = None
 
@@ -41,14 +39,6 @@ class Method:
     @property
     def _implied_engine(self) -> str | None:
         return self.engine or next((name for name, own in self._groups.items() if own), None)
-
-    def is_light(self, data: Data) -> bool:
-        """Whether the fit is little work: few rows, channels and states, and no search on top."""
-        recipe, shape = data.recipe, self.shape
-        small = sum(map(len, data.series)) <= LIGHT_ROWS and len(recipe.signals) <= 2
-        few = max(counts(shape, "regimes"), default=2) <= 4 and not shape.starts
-        heavy = self._groups["hmm"] or self.kernel.tune or shape.form == "hamilton" or recipe.labels
-        return small and few and not heavy and self._implied_engine != "gp"
 
     def check(self) -> None:
         """Refuse, before reading anything, options that would otherwise be ignored."""
@@ -67,7 +57,7 @@ class Method:
                 f"That is {candidates} models to compare; {MOST_COMPARED} is the limit."
             )
 
-    def fit(self, training: Training) -> tuple[Any, str]:
+    def fit(self, training: TrainingData) -> tuple[Any, str]:
         """The model and its summary."""
         recipe, engine = training.data.recipe, self._implied_engine
         shaped = given(self.shape).keys() - {"regimes"} or recipe.exog or recipe.covariates
@@ -82,9 +72,9 @@ class Method:
             _refuse(engine or "hmm", ["ordinal"] * self.ordinal)
             return self._fit_kernel(training) if engine == "kernel" else self._fit_hmm(training)
         fit = training.named(fit)
-        return fit.model, fit.summary()
+        return fit.model, training.summary(fit)
 
-    def _fit_hmm(self, training: Training) -> tuple[Any, str]:
+    def _fit_hmm(self, training: TrainingData) -> tuple[Any, str]:
         recipe, texts = training.data.recipe, []
         data: dict[str, Any] = training.arguments() | {"pool": not recipe.each}
         options = hmm_arguments(self.shape, training, self.seed)
@@ -100,10 +90,13 @@ class Method:
             kept = {name: options[name] for name in options.keys() & {"switching", "fixed"}}
             fit = jh.fit_hmm(**data, **kept, start=stack(starts) if recipe.each else starts[0])
         fit = training.named(fit)
-        texts += [f"== {name} ==\n{fit[at].summary()}" for at, name in enumerate(recipe.members)]
-        return fit.model, "\n\n".join(texts if recipe.each else [*texts, fit.summary()])
+        texts += [
+            f"== {name} ==\n{training.summary(fit[at], at)}"
+            for at, name in enumerate(recipe.members)
+        ]
+        return fit.model, "\n\n".join(texts if recipe.each else [*texts, training.summary(fit)])
 
-    def _fit_kernel(self, training: Training) -> tuple[Any, str]:
+    def _fit_kernel(self, training: TrainingData) -> tuple[Any, str]:
         recipe, data = training.data.recipe, training.arguments()
         _refuse("kernel", ["covariates"] * bool(recipe.covariates))
         hmms, emission_summary = self._fit_hmm(training)
@@ -113,14 +106,14 @@ class Method:
             own = {role: items[at] for role, items in data.items()} if recipe.each else data
             fit = jh.fit_kernel(**own, emission=hmm.emission, **options) if tune else None
             models.append(fit.model if fit else jh.KernelHMM(hmm.emission, **options))
-            texts += [fit.summary()] if fit else []
+            texts += [training.summary(fit, at if recipe.each else None)] if fit else []
         texts = texts or [
             f"KernelHMM with {hmms.n_regimes} regimes, by the {models[0].method} method"
         ]
         summary = "\n\n".join([*texts, "Its emission comes from this fit:", emission_summary])
         return stack(models) if recipe.each else models[0], summary
 
-    def _fit_gp(self, training: Training) -> Any:
+    def _fit_gp(self, training: TrainingData) -> Any:
         recipe, particle = training.data.recipe, self.particle
         _refuse("gp", (name for name in ("exog", "covariates", "each") if getattr(recipe, name)))
         fit = jh.fit_gp(

@@ -9,7 +9,7 @@ import polars as pl
 
 from jaxhmm.backend.atomic import replacing
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.dataset.data import Data, Series
+from jaxhmm.cli.dataset.data import FileData, FileSeries
 from jaxhmm.cli.files.output import check_outputs, check_table_format, write_table
 from jaxhmm.cli.messages import say
 
@@ -20,7 +20,7 @@ MOST_SEQUENCES_DRAWN = 6
 class Answer(NamedTuple):
     """What a model says of one series."""
 
-    series: Series
+    series: FileSeries
     values: np.ndarray  # as the model saw them
     probs: np.ndarray
     regimes: np.ndarray | None = None  # if not the most probable of each row
@@ -48,7 +48,7 @@ def regime_columns(
 
 
 def regime_table(
-    data: Data, answers: Sequence[Answer], n_regimes: int, *more: pl.Series
+    data: FileData, answers: Sequence[Answer], n_regimes: int, *more: pl.Series
 ) -> pl.DataFrame:
     probs = np.concatenate([np.zeros((0, n_regimes)), *(answer.probs for answer in answers)])
     paths = [answer.regimes for answer in answers if answer.regimes is not None]
@@ -57,7 +57,7 @@ def regime_table(
 
 
 def publish(
-    data: Data,
+    data: FileData,
     answers: Sequence[Answer],
     n_regimes: int,
     output: Path | None,
@@ -81,7 +81,7 @@ def publish(
             write_table(table, output)
 
 
-def drawing_options(data: Data, series: Series) -> dict[str, Any]:
+def drawing_options(data: FileData, series: FileSeries) -> dict[str, Any]:
     """What every figure of a series is told about it."""
     recipe, times = data.recipe, data.times_of(series)
     scaled = "standardised " * recipe.standardize

@@ -7,17 +7,24 @@ import numpy as np
 
 import jaxhmm as jh
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.commands.filter import Filter
+from jaxhmm.backend.tables import aligned
+from jaxhmm.cli.commands.resuming import RunningFilter
 from jaxhmm.cli.commands.smooth import smooth
 from jaxhmm.cli.dataset.data import arrange
 from jaxhmm.cli.dataset.labels import find_classes
 from jaxhmm.cli.dataset.loading import DataFile, settle
 from jaxhmm.cli.dataset.saved import load_model
-from jaxhmm.cli.options import Source
+from jaxhmm.cli.dataset.steps import across_gaps
+from jaxhmm.cli.options import SourceOptions
 
 
 def run(
-    model: Path, path: Path, labels: str | None, hindsight: bool, source: Source, seed: int | None
+    model: Path,
+    path: Path,
+    labels: str | None,
+    hindsight: bool,
+    source: SourceOptions,
+    seed: int | None,
 ) -> None:
     file = DataFile(path, source)
     saved = load_model(model)
@@ -27,12 +34,14 @@ def run(
     table, recipe = settle(file.table(saved.recipe), saved.recipe, source, labels)
     found = find_classes(table, labels, saved.model.n_regimes)
     learned = bool(saved.recipe.labels or saved.recipe.classes)
-    data = arrange(table, recipe if learned else replace(recipe, classes=found))
+    data = across_gaps(arrange(table, recipe if learned else replace(recipe, classes=found)))
     truths = [np.asarray(one.labels) for one in data.series]
     unlabelled = replace(data, series=[replace(one, labels=None) for one in data.series])
     with progress("Scoring"):
         answers = (
-            smooth(saved, unlabelled, seed) if hindsight else Filter(saved, seed).once(unlabelled)
+            smooth(saved, unlabelled, seed)
+            if hindsight
+            else RunningFilter(saved, seed).once(unlabelled)
         )
 
     n_regimes = saved.model.n_regimes
@@ -82,7 +91,6 @@ def _report(truths: list[np.ndarray], probs: list[np.ndarray], names: list[str])
         ["", *names],
         *([name, *map(str, row)] for name, row in zip(names, counts, strict=True)),
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         f"Accuracy:     {np.trace(counts) / rows:.4f} on {rows:,} labelled rows "
         f"(the commonest label alone: {counts.sum(axis=1).max() / rows:.4f})",
@@ -90,5 +98,5 @@ def _report(truths: list[np.ndarray], probs: list[np.ndarray], names: list[str])
         f"Delay:        {delay}",
         f"False alarms: {np.nansum(np.asarray(jh.metrics.false_alarms(truths, regimes))):,.0f}",
         "Confusion (a row for each label, a column for each estimate):",
-        *("  " + "  ".join(map(str.rjust, row, widths)) for row in cells),
+        *("  " + line for line in aligned(cells, left=0)),
     ]

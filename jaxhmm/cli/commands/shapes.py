@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 import jaxhmm as jh
-from jaxhmm.cli.commands.training import Training
+from jaxhmm.cli.commands.training import TrainingData
 from jaxhmm.cli.dataset.loading import split_names
-from jaxhmm.cli.dataset.saved import Saved, key_from, load_model
-from jaxhmm.cli.options import Durations, Shape, given
+from jaxhmm.cli.dataset.saved import SavedModel, key_from, load_model
+from jaxhmm.cli.options import ARGUMENTS, DurationOptions, HMMOptions, given
 
 USUAL_CAP = {"table": 20, "yule-simon": 200}
-_RENAMED = {"starts": "n_starts", "components": "n_components"}
 
 
-def counts(shape: Shape, option: str) -> list[int]:
+def counts(shape: HMMOptions, option: str) -> list[int]:
     """The numbers in "3", "2-4" or "1,2,4"."""
     text, numbers = getattr(shape, option), set[int]()
-    for part in split_names(text or ""):
+    for part in split_names(text) or ("",) if text is not None else ():
         found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
         if not span or (option == "regimes" and span[0] == 0):
@@ -30,16 +29,16 @@ def counts(shape: Shape, option: str) -> list[int]:
     return sorted(numbers)
 
 
-def n_candidates(shape: Shape) -> int:
+def n_candidates(shape: HMMOptions) -> int:
     return max(len(counts(shape, "regimes")), 1) * max(len(counts(shape, "order")), 1)
 
 
-def restrictions(shape: Shape) -> dict[str, str]:
+def restrictions(shape: HMMOptions) -> dict[str, str]:
     """What a model cannot tell of its own fit, and a refit must know."""
     return {name: text for name, text in given(shape).items() if name in ("switching", "fixed")}
 
 
-def with_start(shape: Shape) -> tuple[Shape, Saved | None]:
+def with_start(shape: HMMOptions) -> tuple[HMMOptions, SavedModel | None]:
     """The model of `--start`, and the options with that model's restrictions as defaults."""
     if shape.start is None:
         return shape, None
@@ -65,9 +64,9 @@ def _fixed(text: str) -> tuple[str, ...] | dict[str, float]:
         ) from None
 
 
-def hmm_arguments(shape: Shape, training: Training, seed: int | None) -> dict[str, Any]:
+def hmm_arguments(shape: HMMOptions, training: TrainingData, seed: int | None) -> dict[str, Any]:
     """Keyword arguments for what the user set, and no more: the library has the defaults."""
-    options = {_RENAMED.get(name, name): value for name, value in given(shape).items()}
+    options = {ARGUMENTS.get(name, name): value for name, value in given(shape).items()}
     if shape.switching is not None:
         options["switching"] = split_names(shape.switching)
     if shape.fixed is not None:
@@ -77,14 +76,14 @@ def hmm_arguments(shape: Shape, training: Training, seed: int | None) -> dict[st
     ranged = n_candidates(shape) > 1
     if shape.start is None and (ranged or training.data.recipe.classes):
         options["n_regimes"] = training.n_classes or 2
-    for name, argument in (("regimes", "n_regimes"), ("order", "order")):
-        if options.pop(name, None):
-            options[argument] = counts(shape, name) if ranged else counts(shape, name)[0]
+    for name in ("regimes", "order"):
+        if numbers := counts(shape, name):
+            options[ARGUMENTS.get(name, name)] = numbers if ranged else numbers[0]
     return options | {"key": key_from(seed)}
 
 
-def with_durations(hmm: Any, durations: Durations) -> Any:
-    """A start for a fit with explicit durations: a Markov chain's spells, in the other form."""
+def with_durations(hmm: Any, durations: DurationOptions) -> Any:
+    """A start for a fit with explicit durations: a Markov chain's durations, in the other form."""
     if not isinstance(hmm.chain, jh.MarkovChain) or hmm.n_regimes < 2:
         raise ValueError(
             "--durations needs two regimes or more, and a plain Markov chain to start from."

@@ -6,20 +6,27 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxhmm.cli.dataset.data import Data
-from jaxhmm.cli.dataset.saved import Saved
-from jaxhmm.cli.dataset.transforms import prepare
+from jaxhmm.cli.dataset.data import FileData
+from jaxhmm.cli.dataset.saved import SavedModel, stack
+from jaxhmm.cli.dataset.transforms import prepare, with_scales
+from jaxhmm.cli.dataset.wording import Wording
 
 
 @dataclass(frozen=True)
-class Training:
-    data: Data
+class TrainingData:
+    data: FileData
     values: list[np.ndarray]
     start: Any  # a model, or None
 
     @classmethod
-    def of(cls, data: Data, start: Saved | None, *, causal: bool) -> "Training":
-        values = [prepare(one.values, data.recipe, causal=causal)[0] for one in data.series]
+    def of(
+        cls, data: FileData, start: SavedModel | None, rows: int | None = None
+    ) -> "TrainingData":
+        """Any standardising is by each sequence's first `rows`, or by all of it."""
+        data = with_scales(data, rows)
+        values = [
+            prepare(one.values, data.recipe, causal=True, name=one.name)[0] for one in data.series
+        ]
         for series, own in zip(data.series, values, strict=True):
             if data.recipe.each and np.isnan(own).all():
                 raise ValueError(f"{series.name!r} has no values, so it can have no model.")
@@ -27,7 +34,7 @@ class Training:
             return cls(data, values, None)
         model = start.model
         if start.recipe.each:
-            model = stack([start.model_for(one, data) for one in data.series])
+            model = stack([start.model_for(one.name, data.recipe) for one in data.series])
         # The recipe has picked the columns already, perhaps under other names.
         return cls(
             data, values, model.replace(columns=None, exog_columns=None, covariate_columns=None)
@@ -43,7 +50,7 @@ class Training:
         recipe, series = self.data.recipe, self.data.series
         signals = ("value",) if recipe.each == "column" else recipe.signals
         found: dict[str, list] = {
-            "y": [pl.DataFrame(own, signals, orient="row") for own in self.values]
+            "y": [_frame(own, signals, recipe.alphabets) for own in self.values]
         }
         for role, names in (("exog", recipe.exog), ("covariates", recipe.covariates)):
             if names:
@@ -63,9 +70,19 @@ class Training:
         names = (*classes, *(f"regime {k}" for k in range(len(classes), fit.model.n_regimes)))
         return fit.replace(model=fit.model.replace(regime_names=names))
 
+    def summary(self, fit: Any, member: int | None = None) -> str:
+        """The summary of a fit to every series or to one, with its notices in the user's terms."""
+        series = self.data.series if member is None else [self.data.series[member]]
+        return fit.replace(notices=tuple(map(Wording(self.data, series), fit.notices))).summary()
 
-def stack(items: list[Any]) -> Any:
-    """Models or states of one structure, as one with a leading axis."""
-    import jax
 
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *items)
+def _frame(
+    values: np.ndarray, names: tuple[str, ...], alphabets: tuple[tuple[str, ...] | None, ...]
+) -> pl.DataFrame:
+    """Symbols go to the library as words, so that the model remembers them."""
+    frame = pl.DataFrame(values, names, orient="row")
+    return frame.with_columns(
+        pl.Series(name, words, pl.Enum(words)).gather(frame[name].fill_nan(None).cast(pl.UInt32))
+        for name, words in zip(names, alphabets, strict=False)
+        if words
+    )

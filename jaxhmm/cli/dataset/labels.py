@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from jaxhmm.cli.files.names import natural_order
-from jaxhmm.cli.files.table import Table
+from jaxhmm.cli.files.table import FileTable
 from jaxhmm.cli.messages import listed
 
 MOST_CLASSES = 200
@@ -14,7 +14,7 @@ MOST_CLASSES = 200
 _UNKNOWN = ["", "-1", ".", "?", "-", "***", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>"]
 
 
-def known_words(table: Table, name: str) -> pl.Series:
+def known_words(table: FileTable, name: str) -> pl.Series:
     """A column's labels, with null for unknown."""
     words = table.words(name)
     words = words.set(words.is_in(_UNKNOWN).fill_null(False), None)
@@ -22,7 +22,7 @@ def known_words(table: Table, name: str) -> pl.Series:
     return words
 
 
-def refuse_slips(table: Table, name: str, words: pl.Series) -> None:
+def refuse_slips(table: FileTable, name: str, words: pl.Series) -> None:
     """A rare "Sleep." among many "sleep" would quietly become a class, or a sequence."""
     usual: dict[str, tuple[str, int]] = {}
     for word, count in words.drop_nulls().alias("word").value_counts(sort=True).rows():
@@ -34,14 +34,14 @@ def refuse_slips(table: Table, name: str, words: pl.Series) -> None:
             raise table.error(name, row, f"is elsewhere spelled {common!r}; use one spelling")
 
 
-def find_classes(table: Table, name: str, n_regimes: int | None) -> tuple[str, ...]:
+def find_classes(table: FileTable, name: str, n_regimes: int | None) -> tuple[str, ...]:
     """The labels in order, or () if they are regime numbers already."""
     words = known_words(table, name).drop_nulls().unique()
     if words.is_empty():
         raise ValueError(f"Column {name!r} of {table.source} has no labels: label some rows.")
     if len(words) > MOST_CLASSES:
         raise ValueError(
-            f"Column {name!r} has {len(words):,} different values, and labels may have "
+            f"Column {name!r} has {len(words):,} different values, and labels or symbols may have "
             f"{MOST_CLASSES}: is it the right column?"
         )
     values = words.cast(pl.Float64, strict=False)
@@ -52,14 +52,14 @@ def find_classes(table: Table, name: str, n_regimes: int | None) -> tuple[str, .
     return tuple(words.gather(values.arg_sort()))
 
 
-def encode(table: Table, name: str, classes: tuple[str, ...]) -> np.ndarray:
+def encode(table: FileTable, name: str, classes: tuple[str, ...]) -> np.ndarray:
     """Regime numbers, with -1 for unknown."""
     words = known_words(table, name)
     names = classes or [str(regime) for regime in range(MOST_CLASSES)]
     codes = words.replace_strict(
         list(names), list(range(len(names))), default=None, return_dtype=pl.Int32
     )
-    for row in (codes.is_null() & words.is_not_null()).arg_true().head(1):
-        expected = f"one of {listed(classes)}" if classes else "a regime's number"
-        raise table.error(name, row, f"is not {expected}; correct it, or leave it empty")
+    expected = f"one of {listed(classes)}" if classes else "a regime's number"
+    unknown = codes.is_null() & words.is_not_null()
+    table.refuse(name, unknown, f"is not {expected}; correct it, or leave it empty")
     return codes.fill_null(-1).to_numpy()

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.dataset.data import Data, arrange
+from jaxhmm.cli.dataset.data import FileData, arrange
 from jaxhmm.cli.dataset.labels import find_classes
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import adapt, assign_roles, describe
+from jaxhmm.cli.dataset.steps import across_gaps, with_spacing
 from jaxhmm.cli.files.cells import source_name
 from jaxhmm.cli.files.reading import Reading
-from jaxhmm.cli.files.table import Table, find_table, split_file
+from jaxhmm.cli.files.table import FileTable, find_table, split_file
 from jaxhmm.cli.messages import listed, say
-from jaxhmm.cli.options import Inputs, Source
+from jaxhmm.cli.options import InputOptions, SourceOptions
 
 
-def split_names(text: str, table: Table | None = None) -> tuple[str, ...]:
+def split_names(text: str, table: FileTable | None = None) -> tuple[str, ...]:
     """The names in "A,B". A column whose own name has a comma is matched whole."""
     parts, names = text.split(","), []
     while parts:
@@ -30,18 +31,25 @@ def split_names(text: str, table: Table | None = None) -> tuple[str, ...]:
     return tuple(filter(None, names))
 
 
-def reading_for(source: Source, recipe: Recipe) -> Reading:
+def reading_for(source: SourceOptions, recipe: Recipe) -> Reading:
     decimal = source.decimal and {"point": ".", "comma": ","}[source.decimal]
-    return Reading(source.encoding, source.sheet, decimal, source.dates, dict(recipe.habits))
+    if source.dates and source.time_format:
+        raise ValueError("--time-format says which of day and month is first: leave out --dates.")
+    habits = recipe.habits | ({"time_format": source.time_format} if source.time_format else {})
+    if source.dates:
+        habits.pop("time_format", None)
+    return Reading(source.encoding, source.sheet, decimal, source.dates, source.time_format, habits)
 
 
-def wanted_names(source: Source, recipe: Recipe) -> tuple[str, ...]:
+def wanted_names(source: SourceOptions, recipe: Recipe) -> tuple[str, ...]:
     return split_names(source.columns) if source.columns else recipe.inputs
 
 
-def _with_options(table: Table, recipe: Recipe, source: Source, **roles: str | None) -> Recipe:
+def _with_options(
+    table: FileTable, recipe: Recipe, source: SourceOptions, **roles: str | None
+) -> Recipe:
     """Put the columns that the user named, as the file spells them, in place of the recipe's."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"fill_gaps": source.fill_gaps or recipe.fill_gaps}
     if source.missing is not None:
         changes["missing"] = tuple(source.missing)
     roles |= {"signals": source.columns, "time": source.time, "sequence": source.sequence}
@@ -57,8 +65,8 @@ def _with_options(table: Table, recipe: Recipe, source: Source, **roles: str | N
 
 
 def settle(
-    table: Table, saved: Recipe, source: Source, labels: str | None = None
-) -> tuple[Table, Recipe]:
+    table: FileTable, saved: Recipe, source: SourceOptions, labels: str | None = None
+) -> tuple[FileTable, Recipe]:
     """A saved recipe, changed by the options and fitted to this table."""
     recipe = _with_options(table, replace(saved, labels=None), source, labels=labels)
     if saved.signals and len(recipe.signals) != len(saved.signals):
@@ -72,33 +80,33 @@ def settle(
 class DataFile:
     """A file that is split into cells in the background, while the caller waits for JAX."""
 
-    def __init__(self, path: Path, source: Source) -> None:
+    def __init__(self, path: Path, source: SourceOptions) -> None:
         self.name, self.source = source_name(path), source
         background = ThreadPoolExecutor(1)
         self._cells = background.submit(split_file, path, reading_for(source, Recipe()))
         background.shutdown(wait=False)
 
-    def table(self, recipe: Recipe) -> Table:
+    def table(self, recipe: Recipe) -> FileTable:
         reading, wanted = reading_for(self.source, recipe), wanted_names(self.source, recipe)
         with progress("Reading"):
             return find_table(self._cells.result(), self.name, reading, wanted)
 
-    def data(self, saved: Recipe, labels: str | None = None) -> Data:
+    def data(self, saved: Recipe, labels: str | None = None) -> FileData:
         """The file as a saved model expects it."""
         return arrange(*settle(self.table(saved), saved, self.source, labels))
 
 
 def data_to_fit(
     path: Path,
-    source: Source,
-    inputs: Inputs,
+    source: SourceOptions,
+    inputs: InputOptions,
     *,
     start: Recipe | None = None,
     labels: str | None = None,
     classes: str | None = None,
     n_regimes: int | None = None,
     flags: bool = False,
-) -> Data:
+) -> FileData:
     """Read a file for a fit, and say what each column was taken for."""
     recipe = start or Recipe()
     table = DataFile(path, source).table(recipe)
@@ -121,14 +129,28 @@ def data_to_fit(
     if inputs.each and not recipe.each:
         several = recipe.sequence and table.words(recipe.sequence).n_unique() > 1
         recipe = replace(recipe, each="sequence" if several else "column")
+    recipe = replace(recipe, alphabets=recipe.alphabets or _alphabets(table, recipe))
     say(describe(recipe))
     data = arrange(table, recipe)
     say(" ".join([_describe_rows(data), *_suspect_codes(data)]))
+    data = across_gaps(with_spacing(data))
     members = tuple(one.name for one in data.series) if recipe.each else ()
     return replace(data, recipe=replace(data.recipe, members=members))
 
 
-def _describe_rows(data: Data) -> str:
+def _alphabets(table: FileTable, recipe: Recipe) -> tuple[tuple[str, ...] | None, ...]:
+    """The words of each signal that is text."""
+    worded = [name for name in recipe.signals if table.kind(table.require(name)) == "text"]
+    if worded and (recipe.transform or recipe.standardize or recipe.each == "column"):
+        raise ValueError(
+            f"Column {worded[0]!r} holds words, so --transform, --standardize and --each by column cannot "
+            "apply to it."
+        )
+    found = [find_classes(table, name, None) if name in worded else None for name in recipe.signals]
+    return tuple(found) if worded else ()
+
+
+def _describe_rows(data: FileData) -> str:
     """A slip in a sequence's name shows here, as a sequence of one row."""
     shortest = min(data.series, key=len)
     text = f"Read {len(shortest):,} rows"
@@ -141,7 +163,7 @@ def _describe_rows(data: Data) -> str:
     return f"{text}; missing values: {missing:,}." if missing else f"{text}."
 
 
-def _suspect_codes(data: Data) -> list[str]:
+def _suspect_codes(data: FileData) -> list[str]:
     """A code such as -999 is a signal's only negative value, and repeats."""
     codes = set()
     for column in np.concatenate([one.values for one in data.series]).T:

@@ -20,10 +20,14 @@ class Recipe:
     each: str | None = None  # "column" or "sequence", where each has a model of its own
     members: tuple[str, ...] = ()  # whose those models are, in order
     classes: tuple[str, ...] = ()  # the model's `regime_names`, which it saves itself
+    alphabets: tuple[tuple[str, ...] | None, ...] = ()  # each signal's words; the model's too
+    fill_gaps: bool = False
+    spacing: dict[str, Any] = field(default_factory=dict)  # see Spacing
+    scales: dict[str, dict[str, Any]] = field(default_factory=dict)  # see with_scales
     habits: dict[str, str] = field(default_factory=dict)  # see Reading
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "classes"}
+        return {k: v for k, v in asdict(self).items() if k not in ("classes", "alphabets")}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Recipe":

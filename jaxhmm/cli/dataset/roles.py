@@ -8,15 +8,18 @@ import polars as pl
 
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.files.names import CALENDAR, fold, is_unnamed, natural_order, suggests, words_of
-from jaxhmm.cli.files.table import Table
+from jaxhmm.cli.files.table import FileTable
+from jaxhmm.cli.files.times import YEAR
 from jaxhmm.cli.messages import listed
 
 # Fewer rows than this rise evenly by chance.
 _ENOUGH_ROWS = 8
+_TIME_RANKS: dict[str | None, int] = {"time": 0, "maybe time": 1}
+_PERIODS = (*CALENDAR, "quarter", "week", "period")
 
 
-def assign_roles(table: Table, recipe: Recipe, *, flags: bool = False) -> Recipe:
-    """Fill in what `recipe` leaves open. `flags` lets columns of 0 and 1 be signals."""
+def assign_roles(table: FileTable, recipe: Recipe, *, flags: bool = False) -> Recipe:
+    """Fill in what `recipe` leaves open. `flags` lets 0 and 1, or else words, be signals."""
     claimed: dict[str, str] = {}
     for role, names in recipe.roles():
         for name in names:
@@ -33,12 +36,17 @@ def assign_roles(table: Table, recipe: Recipe, *, flags: bool = False) -> Recipe
     if recipe.time is None:
         recipe = replace(recipe, time=_find_time(table, free, recipe.sequence))
         free = {name: kind for name, kind in free.items() if name not in (recipe.time or ())}
+    if table.reading.time_format and not recipe.time:
+        raise ValueError(
+            f"--time-format {table.reading.time_format} has no column to read in {table.source}: "
+            "check it, and name the column with --time."
+        )
     if not recipe.signals:
         recipe = replace(recipe, signals=_find_signals(table, free, recipe.sequence, flags))
     return recipe
 
 
-def adapt(table: Table, recipe: Recipe) -> tuple[Table, Recipe]:
+def adapt(table: FileTable, recipe: Recipe) -> tuple[FileTable, Recipe]:
     """Fit a saved recipe to a new file, which may lack a header, a time or a sequence."""
     if not table.headed and recipe.inputs and not table.find(recipe.inputs[0]):
         table = _named_by_position(table, recipe)
@@ -58,7 +66,7 @@ def describe(recipe: Recipe) -> str:
     return f"Columns: {roles}." + ("" if recipe.time else " Rows are taken in the file's order.")
 
 
-def _named_by_position(table: Table, recipe: Recipe) -> Table:
+def _named_by_position(table: FileTable, recipe: Recipe) -> FileTable:
     """Only one value a row can be matched safely: with more, their order is a guess."""
     for names in (recipe.inputs, (*(recipe.time or ()), *recipe.inputs)):
         if len(names) == table.frame.width and len(recipe.inputs) == 1:
@@ -68,12 +76,12 @@ def _named_by_position(table: Table, recipe: Recipe) -> Table:
     raise ValueError(f"{table.source} needs a header that names {listed(recipe.inputs)}.")
 
 
-def _varies(table: Table, name: str) -> bool:
+def _varies(table: FileTable, name: str) -> bool:
     column = table.frame[name].drop_nulls()
     return bool((column != column[0]).any())
 
 
-def _find_sequence(table: Table, free: dict[str, str]) -> str | None:
+def _find_sequence(table: FileTable, free: dict[str, str]) -> str | None:
     ids = [name for name, kind in free.items() if suggests(name) == "id" and kind != "empty"]
     height = table.frame.height
     ids = [
@@ -92,9 +100,11 @@ def _find_sequence(table: Table, free: dict[str, str]) -> str | None:
     return next(iter(exact or varied), None)
 
 
-def _find_time(table: Table, free: dict[str, str], sequence: str | None) -> tuple[str, ...] | None:
+def _find_time(
+    table: FileTable, free: dict[str, str], sequence: str | None
+) -> tuple[str, ...] | None:
     # By name and not by place, so that the order of the columns changes nothing.
-    names = sorted(free, key=lambda name: (suggests(name) != "time", natural_order(name)))
+    names = sorted(free, key=lambda name: (_TIME_RANKS.get(suggests(name), 2), natural_order(name)))
     dates = [name for name in names if free[name] in ("date", "datetime")]
     clocks = [name for name in names if free[name] == "clock"]
     if dates:
@@ -120,10 +130,30 @@ def _find_time(table: Table, free: dict[str, str], sequence: str | None) -> tupl
             steps = _steps(table, name, sequence)
             if len(steps) and ((steps > 0).all() or (steps < 0).all()):
                 return (name,)
-    return None
+    # Left out, such a column would leave rows in an order that nobody has checked.
+    unread = [name for name in names if free[name] == "text" and _looks_dated(table, name)]
+    unread += [name for name in parts.values() if _names_each_row(table, name)]
+    return (unread[0],) if unread else None
 
 
-def _steps(table: Table, name: str, sequence: str | None) -> np.ndarray:
+def _looks_dated(table: FileTable, name: str) -> bool:
+    """Whether text is a time in a form that is not known, such as `März 2020` or `Week 07`."""
+    cells = table.frame[name].drop_nulls()
+    pattern = r"\d\d" if words_of(name) in _PERIODS else rf"^.{{0,16}}\b{YEAR}\b.{{0,16}}$"
+    return cells.str.contains(pattern).all() and 4 * cells.n_unique() > min(len(cells), 40) > 1
+
+
+def _names_each_row(table: FileTable, name: str) -> bool:
+    """Whether numbers out of order are times still: shuffled years, or months such as 1.15."""
+    if words_of(name) not in ("year", "yr", "quarter", "month"):
+        return False
+    values = table.numbers(name)
+    return len(np.unique(values)) == len(values) > 1 and bool(
+        np.nanmax(values % 1) or values.min() > 99
+    )
+
+
+def _steps(table: FileTable, name: str, sequence: str | None) -> np.ndarray:
     """A column's changes from one row to the next of the same sequence."""
     steps = pl.col("value").diff()
     frame = pl.DataFrame({"value": table.numbers(name)})
@@ -132,7 +162,7 @@ def _steps(table: Table, name: str, sequence: str | None) -> np.ndarray:
     return frame.select(steps).to_series().drop_nulls().to_numpy()
 
 
-def _why_no_signal(table: Table, name: str, kind: str, sequence: str | None) -> str | None:
+def _why_no_signal(table: FileTable, name: str, kind: str, sequence: str | None) -> str | None:
     if kind != "number":
         return {"text": "text", "empty": "empty"}.get(kind, "times")
     hint = suggests(name)
@@ -158,7 +188,7 @@ def _why_no_signal(table: Table, name: str, kind: str, sequence: str | None) -> 
 
 
 def _find_signals(
-    table: Table, free: dict[str, str], sequence: str | None, flags: bool
+    table: FileTable, free: dict[str, str], sequence: str | None, flags: bool
 ) -> tuple[str, ...]:
     skipped: dict[str, list[str]] = defaultdict(list)
     signals: list[str] = []
@@ -170,6 +200,8 @@ def _find_signals(
         if binary and len(binary) < len(signals):
             skipped["only 0 and 1, like labels; name them in --columns to use them"] = binary
             signals = [name for name in signals if name not in binary]
+    if flags and not signals and skipped.get("text"):
+        signals = skipped.pop("text")
     reasons = "; ".join(f"{listed(names)} ({reason})" for reason, names in skipped.items())
     if not signals:
         found = f", only {reasons}" if reasons else ""

@@ -1,22 +1,24 @@
 """Model files as the command line writes them: the model, its recipe and its summary."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from jaxhmm.cli.dataset.data import Data, Series
+from jaxhmm.cli.dataset.data import FileData, FileSeries
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import describe
 from jaxhmm.cli.messages import listed
 
+if TYPE_CHECKING:
+    import jax
+
+Tree = TypeVar("Tree")
+
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     model: Any
     recipe: Recipe
     summary: str
@@ -37,28 +39,30 @@ class Saved:
             lines.append(f"Transform: {recipe.transform}.")
         if recipe.standardize:
             lines.append("Each sequence is standardised by itself.")
+        if recipe.fill_gaps:
+            lines.append("Gaps in time are filled with empty rows.")
         if recipe.classes:
             names = (f"p_{regime} {name!r}" for regime, name in enumerate(recipe.classes))
             lines.append(f"Regimes: {', '.join(names)}.")
         return "\n".join([*lines, self.summary])
 
-    def model_for(self, series: Series, data: Data) -> Any:
-        """The model, or this series' own after `fit --each`."""
+    def model_for(self, name: str, recipe: Recipe) -> Any:
+        """The model, or the named series' own after `fit --each`."""
         members = self.recipe.members
         if not self.recipe.each:
             return self.model
         if self.recipe.each == "column":
-            at = data.recipe.signals.index(series.name)
-        elif series.name in members:
-            at = members.index(series.name)
+            at = recipe.signals.index(name)
+        elif name in members:
+            at = members.index(name)
         else:
             raise ValueError(
                 f"There is a model for each of the sequences {listed(members)}, but none for "
-                + (f"{series.name!r}." if series.name else "rows without one: pass --sequence.")
+                + (f"{name!r}." if name else "rows without one: pass --sequence.")
             )
         return self.model.member(at)
 
-    def check_width(self, data: Data) -> None:
+    def check_width(self, data: FileData) -> None:
         """A model saved from Python may not know its columns' names."""
         signals = data.recipe.signals
         if not self.recipe.signals and len(signals) != self.model.n_channels:
@@ -68,7 +72,7 @@ class Saved:
             )
 
 
-def load_model(path: Path) -> Saved:
+def load_model(path: Path) -> SavedModel:
     """Open a model from `jaxhmm fit` or from `jaxhmm.save`."""
     path.stat()  # a wrong name is refused without the wait for JAX
     from jaxhmm.core.model import Model
@@ -87,32 +91,28 @@ def load_model(path: Path) -> Saved:
             exog=model.exog_columns or (),
             covariates=model.covariate_columns or (),
         )
-    recipe = replace(recipe, classes=model.regime_names or ())
-    return Saved(
+    recipe = replace(
+        recipe, classes=model.regime_names or (), alphabets=model.alphabets or ()
+    )
+    return SavedModel(
         model, recipe, metadata.get("summary") or repr(model), metadata.get("restrictions", {})
     )
 
 
-def side_inputs(series: Series) -> dict[str, np.ndarray]:
+def side_inputs(series: FileSeries) -> dict[str, np.ndarray]:
     """The keyword arguments that every verb takes beside the signals."""
     inputs = {"exog": series.exog, "covariates": series.covariates, "labels": series.labels}
     return {name: array for name, array in inputs.items() if array is not None}
 
 
-def key_from(seed: int | None) -> Any:
+def key_from(seed: int | None) -> "jax.Array | None":
     import jax
 
     return None if seed is None else jax.random.key(seed)
 
 
-@contextmanager
-def naming_lines(series: Series, data: Data) -> Iterator[None]:
-    """Where the library names a row of the series, name the line of the file instead."""
-    try:
-        yield
-    except ValueError as error:
-        found = re.match(r"Row (\d+)", str(error))
-        if not found:
-            raise
-        line = series.lines[int(found[1])]
-        raise ValueError(f"Line {line} of {data.source}{str(error)[found.end() :]}") from None
+def stack(items: list[Tree]) -> Tree:
+    """Models or states of one structure, as one with a leading axis."""
+    import jax
+
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *items)

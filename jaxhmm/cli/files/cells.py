@@ -1,7 +1,6 @@
 """Split text or a worksheet into a grid of strings, with no idea yet of headers or types."""
 
 import codecs
-import csv
 import gzip
 import io
 import re
@@ -20,10 +19,7 @@ from jaxhmm.cli.files.reading import Reading
 from jaxhmm.cli.messages import listed
 
 HEAD_ROWS = 200
-# The ASCII unit separator stands between cells once their quotes are gone.
-_UNIT = "\x1f"
-
-Lines = list[str] | pl.Series
+_QUOTE = "\x1e"  # stands for the quotes that enclose a cell; any other quote is text
 
 
 @dataclass(frozen=True)
@@ -61,19 +57,19 @@ def decoding(path: Path, reading: Reading) -> Iterator[str]:
         raise ValueError(f"{path} is not a whole gzip file: fetch or compress it again.") from None
 
 
-def read_lines(path: Path, reading: Reading) -> pl.Series:
-    """The lines of a text file, gzipped or not, or of standard input."""
+def read_text(path: Path, reading: Reading) -> str:
+    """A text file, gzipped or not, or standard input."""
     with decoding(path, reading) as codec:
         raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
         if path.suffix.lower() == ".gz":
             raw = gzip.decompress(raw)
-        text = io.TextIOWrapper(io.BytesIO(raw), encoding=codec).read()
-    return pl.Series([text]).str.split("\n")[0]
+        return io.TextIOWrapper(io.BytesIO(raw), encoding=codec).read()
 
 
-def find_separator(lines: Lines) -> str:
+def find_separator(text: str) -> str:
     """The separator that splits the most of the first lines into one same number of cells."""
-    head = [line for line in lines[: 2 * HEAD_ROWS] if line.strip() and line[0] != "#"]
+    lines = text[: 1 << 22].split("\n", 2 * HEAD_ROWS)[: 2 * HEAD_ROWS]
+    head = [line for line in lines if line.strip() and line[0] != "#"]
     # Outside quotes only: a quoted remark may hold anything.
     head = [re.sub(r'"[^"]*"', "q", line) for line in head]
 
@@ -93,32 +89,33 @@ def find_separator(lines: Lines) -> str:
     return " " if len(counts) == 1 and min(counts) > 1 and ":" not in head[0] else ","
 
 
-def split_lines(lines: Lines, separator: str, source: str, first_line: int = 1) -> Cells:
-    """Split lines into cells. Only lines with quotes or padding need the slower csv module."""
-    records, between = pl.Series(lines, dtype=pl.String), separator
-    numbers = np.arange(len(lines))
-    if separator == " " or records.str.contains('"', literal=True).any():
-        reader = csv.reader(
-            (line.rstrip(" ") + "\n" for line in lines),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=True,
-        )
-        joined, starts = [], [0]
-        try:
-            for row in reader:
-                # A lone "" is how one column spells a missing value; it is no blank line.
-                joined.append("NA" if row == [""] else _UNIT.join(row))
-                starts.append(reader.line_num)
-        except csv.Error:
+def split_text(text: str, separator: str, source: str, first_line: int = 1) -> Cells:
+    """polars splits the text, once it is rid of padding and knows `"5"` from `5" of rain`."""
+    text, pad, edge = text.replace(_QUOTE, " "), " *", rf"[^{separator}\n]"
+    if separator == " ":
+        text, pad = re.sub(r"(?m)^ +| +$| (?= )", "", text), ""
+    quoted = rf'(?<!{edge}){pad}"([^"]*+(?:""[^"]*+)*+)"{pad}(?!{edge})'
+    parts = re.split(quoted, text) if '"' in text else [text]
+    records = pl.Series(["".join(parts[::2])]).str.split("\n")[0]
+    widths = records.str.count_matches(separator, literal=True).to_numpy().astype(int) + 1
+    names = separator.join(f"c{column}" for column in range(widths.max()))
+    raw = f"{names}\n{_QUOTE.join(parts)}\n".encode()
+    grid = pl.read_csv(raw, separator=separator, quote_char=_QUOTE, infer_schema=False)
+    lines = np.arange(grid.height) + first_line
+    if '"' in text:
+        breaks = grid.select(pl.sum_horizontal(pl.all().str.count_matches("\n"))).to_series()
+        lines[1:] += breaks.cum_sum().to_numpy()[:-1]
+        unclosed = grid.select(pl.any_horizontal(pl.all().str.contains('^ *"[^"]*$'))).to_series()
+        for row in unclosed.arg_true().head(1):
             raise ValueError(
-                f"{source}, line {first_line + starts[-1]}: a quote is not closed where its cell "
-                'ends; write a quote inside a quoted cell as "".'
-            ) from None
-        records, between, numbers = pl.Series(joined, dtype=pl.String), _UNIT, np.array(starts[:-1])
-    widths = records.str.count_matches(between, literal=True).to_numpy().astype(int) + 1
-    grid = records.str.split_exact(between, int(widths.max(initial=1)) - 1).struct.unnest()
-    return _without_blanks(Cells(grid, numbers + first_line, widths, separator))
+                f"{source}, line {lines[row]}: a quote is not closed where its cell ends; "
+                'write a quote inside a quoted cell as "".'
+            )
+        grid = grid.select(pl.all().str.replace_all('""', '"', literal=True))
+        # A lone "" is how one column spells a missing value; it is no blank line.
+        lone = pl.when(pl.Series(widths == 1) & (pl.col("c0") == ""))
+        grid = grid.with_columns(c0=lone.then(pl.lit("NA")).otherwise("c0"))
+    return _without_blanks(Cells(grid, lines, widths, separator))
 
 
 def read_sheet(path: Path, reading: Reading) -> Cells:
@@ -161,10 +158,7 @@ def _without_blanks(cells: Cells) -> Cells:
     grid = cells.grid.select(stripped).select(pl.all().replace("", None))
     if not grid.width:
         return cells[:0]
-    filled = grid.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
-    return Cells(
-        grid.filter(filled),
-        cells.lines[filled.to_numpy()],
-        cells.widths[filled.to_numpy()],
-        cells.separator,
+    filled = grid.select(pl.any_horizontal(pl.all().is_not_null())).to_series().to_numpy()
+    return replace(
+        cells, grid=grid.filter(filled), lines=cells.lines[filled], widths=cells.widths[filled]
     )

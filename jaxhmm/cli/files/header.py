@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from jaxhmm.cli.files.cells import HEAD_ROWS, Cells
 from jaxhmm.cli.files.names import fold, suggests
 from jaxhmm.cli.files.numbers import is_missing, looks_numeric
+from jaxhmm.cli.files.reading import Reading
 from jaxhmm.cli.files.times import time_kind
 
 Row = Sequence[str | None]
@@ -28,7 +30,7 @@ class Header:
     names: tuple[str, ...]
     start: int  # the first row of data
     row: int | None  # the row that holds the names; None if the file has no header
-    cells: Row  # that row as written, to know it if it comes again
+    above: list[Row]  # the rows before the data, to know them if they come again
     valued: tuple[int, ...]  # the columns that hold numbers or times
 
 
@@ -66,7 +68,7 @@ def find_header(cells: Cells, wanted: Sequence[str] = ()) -> Header | None:
         return None
     if start == 0 and not _counts_columns(rows[0]):
         numbered = tuple(f"column_{column + 1}" for column in range(cells.grid.width))
-        return Header(numbered, 0, None, (), valued)
+        return Header(numbered, 0, None, [], valued)
     start = max(start, 1)
     row = max(range(start), key=lambda index: (_merit(rows[index], wanted), index))
     start = next((i for i in range(row + 1, start) if _is_data(rows[i], valued)), start)
@@ -74,9 +76,8 @@ def find_header(cells: Cells, wanted: Sequence[str] = ()) -> Header | None:
     names = list(rows[row][:width])
     if _has_row_names(names, rows[start:]):
         names.insert(0, None)
-    return Header(
-        _complete(names, rows[:row][-1:], rows[row + 1 : start]), start, row, rows[row], valued
-    )
+    whole = _complete(names, rows[:row][-1:], rows[row + 1 : start])
+    return Header(whole, start, row, [own[: _last_filled(own)] for own in rows[:start]], valued)
 
 
 def _first_data_row(rows: list[tuple], valued: Sequence[int]) -> int | None:
@@ -155,11 +156,32 @@ def _complete(names: Row, above: list[tuple], below: list[tuple]) -> tuple[str, 
     )
 
 
+def first_table(cells: Cells, header: Header, reading: Reading) -> Cells:
+    """The rows of data before any second table: names under a title, or new names after a blank."""
+    grid, valued = cells.grid, [at for at in header.valued if at < cells.grid.width]
+    figures = pl.any_horizontal(
+        False, *(pl.nth(at).str.contains(r"^[^\p{L}]") for at in valued[:2])
+    )
+    wordy = grid.select((~figures.fill_null(False)).arg_true()).to_series() if grid.width else []
+    title = None
+    for at, row in zip(wordy, grid[wordy].rows(), strict=True):
+        again, filled = row[: _last_filled(row)] in header.above, set(row) - {None}
+        top = title[0] if title and title[1] == at - 1 else at
+        if _count(row, valued, "value") or (row[0] or "").startswith("#"):
+            continue
+        if _count(row, valued, "word") and (again or len(filled) > 1):
+            if top < at or (at and not again and cells.lines[at] > cells.lines[at - 1] + 1):
+                reading.note(f"Skipping a second table or notes, from line {cells.lines[top]} on.")
+                return cells[:top]
+        elif len(filled) == 1 and _kind(row[0]) == "word" and not again:
+            title = top, at
+    return cells
+
+
 def footer_start(cells: Cells, header: Header) -> int:
-    """Where the notes and totals at the end begin."""
-    end = cells.grid.height
-    first_row = cells.grid.row(header.start)
-    for row in cells.grid[header.start + 1 :].tail(HEAD_ROWS).rows()[::-1]:
+    """Where the notes and totals begin, at the end of the rows of data."""
+    end, first_row = cells.grid.height, cells.grid.row(0)
+    for row in cells.grid[1:].tail(HEAD_ROWS).rows()[::-1]:
         first = next(cell for cell in row if cell is not None)
         total = _SUMMARY.fullmatch(first) and first not in first_row
         is_note = _kind(first) == "word" and not _count(row, header.valued, "value")
@@ -173,10 +195,12 @@ def footer_start(cells: Cells, header: Header) -> int:
     return end
 
 
-def is_interruption(grid: pl.DataFrame, header: Header) -> pl.Series:
-    """Which rows are comments, or the header again, as in files joined end to end."""
-    first = grid.to_series(0)
-    again = pl.repeat(bool(header.cells), grid.height, eager=True)
-    for column, name in zip(grid, header.cells, strict=False):
-        again &= column.eq_missing(name)
-    return again | first.str.starts_with("# ").fill_null(False)
+def without_interruptions(cells: Cells, header: Header) -> Cells:
+    """Drop comments, and the header where it comes again, as in files joined end to end."""
+    first = cells.grid.to_series(0).fill_null("")
+    dropped = first.str.starts_with("# ").to_numpy(writable=True)
+    alike = first.is_in([row[0] or "" for row in header.above]).arg_true().to_numpy()
+    dropped[alike] |= np.array(
+        [row[: _last_filled(row)] in header.above for row in cells.grid[alike].rows()], bool
+    )
+    return cells[np.flatnonzero(~dropped)] if dropped.any() else cells

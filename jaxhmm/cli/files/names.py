@@ -58,6 +58,10 @@ def suggests(name: str) -> str | None:
     return None
 
 
+def is_date_name(name: str) -> bool:
+    return re.fullmatch(r"(\w+ )?(date|datum|fecha)( \w+)?|month", words_of(name)) is not None
+
+
 def is_unnamed(name: str) -> bool:
     """Whether a name is one that this reader, R or pandas made up for a blank."""
     return _UNNAMED.fullmatch(words_of(name)) is not None and not name.startswith(("(", "["))

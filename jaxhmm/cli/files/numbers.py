@@ -12,14 +12,16 @@ _MISSING = (
     r"|#(n/a|div/0!|value!|num!|ref!|name\?|null!))$"
 )
 _GROUPED = {
-    ".": r"^[-+]?[1-9]\d{0,2}([, '’]\d{2,3})*[, '’]\d{3}(\.\d*)?$",
-    ",": r"^[-+]?[1-9]\d{0,2}([. '’]\d{3})+(,\d*)?$",
+    ".": r"^[-+]?[1-9]\d{0,2}([, '’]\d{2,3})*[, '’]\d{3}(\.\d*)?(e\d+)?$",
+    ",": r"^[-+]?[1-9]\d{0,2}([. '’]\d{3})+(,\d*)?(e\d+)?$",
 }
 # 1.234 and 1,234 are a thousand in one country and about one in the next.
-EITHER_WAY = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+EITHER_WAY = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}(e\d+)?$"
+_MULTIPLES = {"[kK]": 3, "M": 6, "B": 9, "T": 12}
 _UNIT = r"( ?[%°]\D{0,3}| [^\d\s]{1,4})"
 _ROUGHLY = re.compile(
     rf"[-+−(]?[$€£¥]?[-+ ]?[.,]?\d[\d.,'’\s]*([eE][-+−]?\d+)?[-)]?{_UNIT}?|(?i:[-+]?inf)"
+    r"|[-$]?\d+[.,]\d+[kKMBT]"
 )
 
 
@@ -43,6 +45,9 @@ def tidy(cells: pl.Series) -> pl.Series:
     unit = re.search(rf"\d{_UNIT}$", str(cells.drop_nulls().first()))
     if unit and cells.str.ends_with(unit[1]).all():
         cells = cells.str.strip_suffix(unit[1])
+    if cells.str.contains(r"\d[kKMBT]").any():
+        for letter, power in _MULTIPLES.items():
+            cells = cells.str.replace(rf"(\d){letter}(\)?)$", f"${{1}}e{power}$2")
     return (
         cells.str.replace_all(r" ?\p{Sc} ?", "")
         .str.replace_all("[−–]", "-")
@@ -57,7 +62,7 @@ def parse_numbers(tidied: pl.Series, mark: str) -> pl.Series:
     """Floats, with null for each cell that is no number when `mark` is the decimal mark."""
     grouped = tidied.str.contains(_GROUPED[mark]).fill_null(False)
     if grouped.any():
-        tidied = tidied.str.replace_all(rf"[^-\d{mark}]", "").zip_with(grouped, tidied)
+        tidied = tidied.str.replace_all(rf"[^-\de{mark}]", "").zip_with(grouped, tidied)
     if mark == ",":
         tidied = tidied.str.replace_many([",", "."], [".", "!"])
     return tidied.cast(pl.Float64, strict=False)

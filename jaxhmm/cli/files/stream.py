@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxhmm.cli.files.cells import HEAD_ROWS, decoding, find_separator, source_name, split_lines
-from jaxhmm.cli.files.header import find_header
+from jaxhmm.cli.files.cells import HEAD_ROWS, decoding, find_separator, source_name, split_text
+from jaxhmm.cli.files.header import find_header, first_table
 from jaxhmm.cli.files.reading import Reading
-from jaxhmm.cli.files.table import Table, no_rows, note_header, table_under
+from jaxhmm.cli.files.table import FileTable, no_rows, note_header, table_under
 
 PIECE_BYTES = 1 << 18
 STDIN = Path("-")
@@ -29,13 +29,13 @@ def _arriving_lines(reading: Reading) -> Iterator[list[str]]:
         yield [partial + decoder.decode(b"", final=True)]
 
 
-def stream_tables(reading: Reading, wanted: Sequence[str]) -> Iterator[Table]:
+def stream_tables(reading: Reading, wanted: Sequence[str]) -> Iterator[FileTable]:
     """The first lines are held back until a row of data shows which of them was the header."""
     source, arrivals, head = source_name(STDIN), _arriving_lines(reading), []
     for lines in arrivals:
         head += lines
-        separator = find_separator(head)
-        cells = split_lines(head, separator, source)
+        separator = find_separator("\n".join(head))
+        cells = split_text("\n".join(head), separator, source)
         header = find_header(cells, wanted)
         if header is not None and header.start < cells.grid.height:
             break
@@ -44,12 +44,12 @@ def stream_tables(reading: Reading, wanted: Sequence[str]) -> Iterator[Table]:
     else:
         raise no_rows(source)
     note_header(cells, header, reading)
-    yield table_under(header, cells[header.start :], source, reading)
-    next_line = len(head) + 1
-    for lines in arrivals:
-        table = table_under(
-            header, split_lines(lines, separator, source, next_line), source, reading
-        )
-        next_line += len(lines)
-        if table.frame.height:
+    cells, next_line = cells[header.start :], len(head) + 1
+    while True:
+        own = first_table(cells, header, reading)
+        if (table := table_under(header, own, source, reading)).frame.height:
             yield table
+        if len(own.lines) < len(cells.lines) or not (lines := next(arrivals, [])):
+            return
+        cells = split_text("\n".join(lines), separator, source, next_line)
+        next_line += len(lines)

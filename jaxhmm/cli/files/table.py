@@ -14,17 +14,24 @@ import polars as pl
 from jaxhmm.cli.files import cells as splitting
 from jaxhmm.cli.files import numbers
 from jaxhmm.cli.files.cells import HEAD_ROWS, Cells
-from jaxhmm.cli.files.header import Header, find_header, footer_start, is_interruption
-from jaxhmm.cli.files.names import CALENDAR, fold, is_unnamed, words_of
+from jaxhmm.cli.files.header import (
+    Header,
+    find_header,
+    first_table,
+    footer_start,
+    without_interruptions,
+)
+from jaxhmm.cli.files.names import CALENDAR, fold, is_date_name, is_unnamed, words_of
+from jaxhmm.cli.files.parquet import read_parquet
 from jaxhmm.cli.files.reading import CellError, Reading
-from jaxhmm.cli.files.times import are_serial, from_serial, parse_times, time_kind
+from jaxhmm.cli.files.times import parse_times, spell_dates, strptime, time_kind
 from jaxhmm.cli.messages import listed
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
-class Table:
+class FileTable:
     """Columns are text, except those that Parquet has typed already."""
 
     source: str
@@ -34,7 +41,7 @@ class Table:
     separator: str = ","
     headed: bool = True
 
-    def rows(self, which: slice | np.ndarray) -> "Table":
+    def rows(self, which: slice | np.ndarray) -> "FileTable":
         return replace(self, frame=self.frame[which], lines=self.lines[which])
 
     def find(self, name: str) -> str | None:
@@ -60,6 +67,11 @@ class Table:
             f"{self.source}, line {self.lines[row]}, column {name!r}: {shown} {problem}."
         )
 
+    def refuse(self, name: str, wrong: pl.Series | np.ndarray, problem: str) -> None:
+        """Raise for the first row that is `wrong`, if one is."""
+        for row in pl.Series(wrong).arg_true().head(1):
+            raise self.error(name, row, problem)
+
     def kind(self, name: str) -> str:
         """What most of a column is: "number", "date", "datetime", "clock", "text" or "empty"."""
         column = self.frame[name].drop_nulls()
@@ -70,9 +82,15 @@ class Table:
                 sample = _spread_sample(numbers.without_missing(column).drop_nulls())
         if sample.is_empty():
             return "empty"
-        if column.dtype != pl.String:
-            kinds = {pl.Date: "date", pl.Datetime: "datetime", pl.Time: "clock"}
-            return kinds.get(column.dtype.base_type(), "number")  # type: ignore[arg-type]
+        if column.dtype.is_temporal():
+            return {pl.Date: "date", pl.Time: "clock"}.get(column.dtype.base_type(), "datetime")  # type: ignore[call-overload]
+        sample = sample.cast(pl.String)
+        if (formatted := self._formatted(sample)) is not None and 2 * formatted.count() > len(
+            sample
+        ):
+            return "clock" if formatted.dtype == pl.Time else "date"
+        if self._spells_dates(sample):
+            return "date"
         tidied = numbers.tidy(sample)
         if any(2 * numbers.parse_numbers(tidied, mark).count() >= len(sample) for mark in ".,"):
             return "number"
@@ -97,10 +115,9 @@ class Table:
             tidied = numbers.tidy(column)
             with self._locating(name):
                 values = numbers.parse_numbers(tidied, self._decimal_mark(tidied))
-            for row in (values.is_null() & tidied.is_not_null()).arg_true().head(1):
-                raise self.error(name, row, "is not a number; correct it, or leave it empty")
-        for row in values.is_infinite().arg_true().head(1):
-            raise self.error(name, row, "is infinite; correct it, or leave it empty")
+            unread = values.is_null() & tidied.is_not_null()
+            self.refuse(name, unread, "is not a number; correct it, or leave it empty")
+        self.refuse(name, values.is_infinite(), "is infinite; correct it, or leave it empty")
         return values.to_numpy()
 
     def words(self, name: str) -> pl.Series:
@@ -119,41 +136,57 @@ class Table:
         """One column of numbers or times, a date and a clock, or a year, a month and so on."""
         columns = [self.frame[self.require(name)] for name in names]
         for name, column in zip(names, columns, strict=True):
-            for row in column.is_null().arg_true().head(1):
-                raise self.error(name, row, "leaves the row without a time; fill it in")
-        name, column = names[0], columns[0]
-        if len(names) > 1:
-            column = self._joined(names, columns)
-        elif column.dtype.is_temporal():
-            return column.dt.cast_time_unit("us") if column.dtype == pl.Datetime else column
-        elif self._is_numbered(column):
-            return self._numbered_times(name, column)
-        with self._locating(name):
-            times = parse_times(column, self.reading)
-        for row in times.is_null().arg_true().head(1):
-            spelled = f"(with {listed(names[1:])}) " if names[1:] else ""
-            raise self.error(name, row, f"{spelled}is not a time; write it like 2024-01-31 13:45")
+            self.refuse(name, column.is_null(), "leaves the row without a time; fill it in")
+        name, column = names[0], columns[0] if len(names) == 1 else self._joined(names, columns)
+        if column.dtype.is_temporal():
+            return column
+        text = column.cast(pl.String)
+        if (times := self._formatted(text)) is None:
+            numbered = column.dtype != pl.String or numbers.looks_numeric(text[0])
+            numbered &= text[0].count(".") < 2 and not self._spells_dates(_spread_sample(text))
+            if numbered:
+                return self._numbered_times(name, text)
+            with self._locating(name):
+                times = parse_times(text, self.reading)
+        spelled = f"(with {listed(names[1:])}) " if names[1:] else ""
+        advice = "correct it, or give the column's form with --time-format, as in %d.%m.%Y"
+        self.refuse(name, times.is_null(), f"{spelled}is not a time that can be read; {advice}")
         return times
 
-    def _is_numbered(self, column: pl.Series) -> bool:
-        """Eight digits may be a date, as in 20240131."""
-        if column.dtype != pl.String:
-            return True
-        first = column[0]
-        if first.isdigit() and "date" in words_of(column.name):
-            return not time_kind(first)
-        return first.isdigit() or (numbers.looks_numeric(first) and not time_kind(first))
+    def _formatted(self, text: pl.Series) -> pl.Series | None:
+        """The times by --time-format, or by the format seen before if that reads them all."""
+        form = self.reading.time_format or self.reading.habits.get("time_format")
+        if form in (None, "number"):
+            return None
+        try:
+            times = strptime(text, form)
+        except pl.exceptions.PolarsError:
+            raise ValueError(
+                f"--time-format {form} is not a whole format, like %d.%m.%Y."
+            ) from None
+        return times if self.reading.time_format or not times.has_nulls() else None
 
-    def _numbered_times(self, name: str, column: pl.Series) -> pl.Series:
-        whole = column.cast(pl.String).cast(pl.Int64, strict=False)
-        times = pl.Series(self.numbers(name)) if whole.has_nulls() else whole
-        for row in times.cast(pl.Float64).is_nan().arg_true().head(1):
-            raise self.error(name, row, "leaves the row without a time; fill it in")
-        if are_serial(times, "date" in words_of(name)):
-            self.reading.note(f"Reading the numbers in {name!r} as a spreadsheet's dates.")
-            return from_serial(times)
-        if whole.has_nulls() and (times == times.round()).all() and (times.abs() < 2**53).all():
-            return times.cast(pl.Int64)
+    def _spells_dates(self, sample: pl.Series) -> bool:
+        counted = self.reading.habits.get("numbered") == fold(sample.name)
+        return not (counted or self.reading.numbered) and spell_dates(sample)
+
+    def _numbered_times(self, name: str, text: pl.Series) -> pl.Series:
+        times = text.cast(pl.Int64, strict=False)
+        if times.has_nulls():
+            times = pl.Series(self.numbers(name))
+            self.refuse(name, times.is_nan(), "leaves the row without a time; fill it in")
+            if (times == times.round()).all() and (times.abs() < 2**53).all():
+                times = times.cast(pl.Int64)
+        # A spreadsheet counts days from 30 December 1899, and seconds make odd fractions of them.
+        if times.is_between(10_000, 80_000).all() and not self.reading.numbered:
+            seconds = (times - 25569) * 86400
+            odd = ((seconds - seconds.round()).abs() < 1e-3).all() and (
+                times != times.round(6)
+            ).any()
+            if odd or is_date_name(name):
+                self.reading.note(f"Reading the numbers in {name!r} as a spreadsheet's dates.")
+                return (seconds.round().cast(pl.Int64) * 1_000_000).cast(pl.Datetime("us"))
+        self.reading.habits["numbered"] = fold(name)
         return times
 
     def _joined(self, names: Sequence[str], columns: list[pl.Series]) -> pl.Series:
@@ -224,28 +257,31 @@ def _spread_sample(column: pl.Series) -> pl.Series:
 def split_file(path: Path, reading: Reading) -> Cells | pl.DataFrame:
     """Read CSV or TSV (gzipped or not), Parquet or a workbook; "-" is standard input."""
     if path.suffix.lower() in (".parquet", ".pq"):
-        return _read_parquet(path)
+        return read_parquet(path)
     if path.suffix.lower() in _WORKBOOKS:
         return splitting.read_sheet(path, reading)
-    lines = splitting.read_lines(path, reading)
-    separator = splitting.find_separator(lines)
-    return splitting.split_lines(lines, separator, splitting.source_name(path))
+    text = splitting.read_text(path, reading)
+    return splitting.split_text(text, splitting.find_separator(text), splitting.source_name(path))
 
 
 def find_table(
     cells: Cells | pl.DataFrame, source: str, reading: Reading, wanted: Sequence[str] = ()
-) -> Table:
+) -> FileTable:
     """The named columns among a file's titles, units and footers."""
     if isinstance(cells, pl.DataFrame):
-        return Table(source, cells, np.arange(cells.height) + 1, reading)
+        if cells.is_empty():
+            raise no_rows(source)
+        return FileTable(source, cells, np.arange(cells.height) + 1, reading)
     header = find_header(cells, wanted)
     if header is None or header.start >= cells.grid.height:
         raise no_rows(source)
-    end = footer_start(cells, header)
     note_header(cells, header, reading)
-    if end < cells.grid.height:
+    cells = first_table(cells[header.start :], header, reading)
+    if cells.grid.is_empty():
+        raise no_rows(source)
+    if (end := footer_start(cells, header)) < cells.grid.height:
         reading.note(f"Skipping the notes or totals from line {cells.lines[end]} on.")
-    return table_under(header, cells[header.start : end], source, reading)
+    return table_under(header, cells[:end], source, reading)
 
 
 def no_rows(source: str) -> ValueError:
@@ -262,10 +298,9 @@ def note_header(cells: Cells, header: Header, reading: Reading) -> None:
         )
 
 
-def table_under(header: Header, cells: Cells, source: str, reading: Reading) -> Table:
+def table_under(header: Header, cells: Cells, source: str, reading: Reading) -> FileTable:
     """Give rows of data their names. A stream calls this for each piece that arrives."""
-    if (interruptions := is_interruption(cells.grid, header)).any():
-        cells = cells[(~interruptions).arg_true().to_numpy()]
+    cells = without_interruptions(cells, header)
     columns = cells.grid.get_columns()
     for extra in columns[len(header.names) :]:
         for row in extra.is_not_null().arg_true().head(1):
@@ -280,17 +315,4 @@ def table_under(header: Header, cells: Cells, source: str, reading: Reading) -> 
         if not (is_unnamed(name) and header.row is not None and column.count() == 0)
     ]
     headed = header.row is not None
-    return Table(source, pl.DataFrame(named), cells.lines, reading, cells.separator, headed)
-
-
-def _read_parquet(path: Path) -> pl.DataFrame:
-    try:
-        with path.open("rb") as file:
-            frame = pl.read_parquet(file)
-    except pl.exceptions.PolarsError:
-        raise ValueError(f"{path} is not a whole Parquet file: write it again.") from None
-    if frame.is_empty():
-        raise no_rows(str(path))
-    frame = frame.select(column for column in frame if not column.dtype.is_nested())
-    frame = frame.cast({pl.Categorical: pl.String, pl.Enum: pl.String})
-    return frame.with_columns(pl.col(pl.Duration).dt.total_microseconds() / 1e6)
+    return FileTable(source, pl.DataFrame(named), cells.lines, reading, cells.separator, headed)

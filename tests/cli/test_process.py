@@ -130,6 +130,8 @@ def test_xla_s_want_of_memory_is_one_sentence(monkeypatch):
 
 @pytest.mark.parametrize(("platform", "status"), [("win32", 0), ("linux", 2)])
 def test_a_closed_pipe_as_windows_reports_it_is_no_error(monkeypatch, platform, status):
-    monkeypatch.setattr(app, "invoke", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
+    monkeypatch.setattr(
+        app, "invoke", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument"))
+    )
     with mock.patch.object(sys, "platform", platform):
         assert run(["demo"]) == status

@@ -14,7 +14,9 @@ def prices():
 
 
 def test_causal_scaling_matches_an_expanding_window_in_pandas(prices):
-    returns = np.log(pd.DataFrame(prices)).apply(lambda column: column.dropna().diff()).reindex(range(40))
+    returns = (
+        np.log(pd.DataFrame(prices)).apply(lambda column: column.dropna().diff()).reindex(range(40))
+    )
     expected = (returns - returns.expanding().mean()) / returns.expanding().std()
     values, _ = prepare(prices, Recipe(transform="log-return", standardize=True), causal=True)
     np.testing.assert_allclose(values, expected, atol=1e-9)

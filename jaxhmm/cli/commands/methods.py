@@ -99,8 +99,11 @@ class FitRequest:
     def _fit_kernel(self, training: TrainingData) -> tuple[Any, str]:
         recipe, data = training.data.recipe, training.arguments()
         _refuse("kernel", ["covariates"] * bool(recipe.covariates))
+        if recipe.alphabets:
+            raise ValueError("The kernel engine needs numbers, and a signal holds words.")
         hmms, emission_summary = self._fit_hmm(training)
-        options, models, texts = given(self.kernel) | hmms.names._asdict(), [], []
+        names = {name: own for name, own in hmms.names._asdict().items() if own is not None}
+        options, models, texts = given(self.kernel) | names, [], []
         tune = options.pop("tune", False)
         for at, hmm in enumerate(_members(hmms)):
             own = {role: items[at] for role, items in data.items()} if recipe.each else data

@@ -91,9 +91,7 @@ def load_model(path: Path) -> SavedModel:
             exog=model.exog_columns or (),
             covariates=model.covariate_columns or (),
         )
-    recipe = replace(
-        recipe, classes=model.regime_names or (), alphabets=model.alphabets or ()
-    )
+    recipe = replace(recipe, classes=model.regime_names or (), alphabets=model.alphabets or ())
     return SavedModel(
         model, recipe, metadata.get("summary") or repr(model), metadata.get("restrictions", {})
     )

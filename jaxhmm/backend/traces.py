@@ -1,126 +1,163 @@
-"""Traced programs kept on disk, for a process that is too short to repay tracing them.
+"""`jit` for the library's own outermost calls, whose compiled programs outlive the process.
 
-JAX's compilation cache is looked up by the traced program, so on its own it leaves every command
-to trace its fit again, which takes longer than running it. Only the command line turns this on.
-Like JAX's cache, the folder holds programs, so the command line uses only a private one.
+JAX's compilation cache is a global setting, and is looked up by the traced program, so every
+process would still trace. Here a program is looked up by its function and arguments alone.
 """
 
 import contextlib
 import functools
-import hashlib
-import io
-import os
 import pickle
-import sys
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from jaxhmm.backend.atomic import replacing
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.tree_util import PyTreeDef
 
-folder: Path | None = None
+from jaxhmm.backend import fingerprints, store, xla
+from jaxhmm.backend.numerics import is_traced, is_tracing
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+MOST_IN_MEMORY = 512  # programs of one function
 
 
-def kept(n_static: int, effort: Callable = lambda *_: ()) -> Callable[[Callable], Callable]:
-    """`xla.jit` as a decorator, reusing a trace in `folder` if set.
+class Executable(NamedTuple):
+    """A function from leaves to leaves, and the structure of its result."""
 
-    The function must depend on nothing but its arguments and this package's source. Its static
-    arguments must pickle, to the same bytes in every process.
+    compiled: jax.stages.Compiled
+    result: PyTreeDef
+
+
+def kept(
+    n_static: int, effort: Callable[..., xla.Effort] = lambda *_: ()
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`jax.jit` as a decorator, with the first `n_static` arguments static.
+
+    An outermost call is compiled with the options `effort(*arguments)`, and kept on disk unless
+    its arguments hold a user's class or function. Arguments are positional. The function must
+    depend only on them, on this package's source and on JAX's settings.
     """
-    import jax
 
-    from jaxhmm.backend import xla
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.cache
+        def jitted(chosen: xla.Effort) -> Callable:
+            options = xla.compiler_options(chosen)
+            return jax.jit(function, static_argnums=range(n_static), compiler_options=options)
 
-    def decorate(function: Callable) -> Callable:
-        jitted = xla.jit(function, n_static, effort)
-        loaded: dict[Any, Callable] = {}
+        by_call: dict[tuple, Executable | xla.Effort] = {}
+        by_name: dict[str, Executable] = {}  # NumPy and JAX arrays share a program
+
+        def find(arguments: tuple, leaves: list, structure: PyTreeDef) -> Executable | xla.Effort:
+            chosen, statics = effort(*arguments), arguments[:n_static]
+            if (folder := store.folder()) is None or not _is_plain(leaves):
+                return chosen
+            types = [repr(jax.typeof(leaf)) for leaf in leaves]
+            place = (function.__module__, function.__qualname__)
+            if (name := fingerprints.of(place, statics, structure, types, chosen)) is None:
+                return chosen
+            if (found := by_name.get(name) or _load(folder, name)) is None:
+                found = _compile(function, statics, structure, leaves, chosen)
+                _save(folder, name, found)
+            return _remembered(by_name, name, found)
 
         @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if folder is None:
-                return jitted(*arguments)
-            statics = arguments[:n_static]
-            leaves, structure = jax.tree.flatten(arguments[n_static:])
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-                return jitted(*arguments)
-            types = tuple(repr(jax.typeof(leaf)) for leaf in leaves)
-            key = (statics, structure, types, jax.dtypes.canonicalize_dtype(float).name)
-            if key not in loaded:
-                traced = functools.partial(_export, function, statics, structure, leaves)
-                loaded[key] = _program(
-                    folder,
-                    (function.__module__, function.__name__, key),
-                    traced,
-                    effort(*arguments),
-                )
-            return loaded[key](leaves)
+        def call(*arguments: Any) -> Result:
+            if is_tracing():  # only an outermost `jit` may have options
+                return jitted(())(*arguments)
+            leaves, structure = jax.tree_util.tree_flatten(arguments[n_static:])
+            key = (arguments[:n_static], structure, xla.call_settings(), *map(_kind, leaves))
+            if (found := by_call.get(key)) is None:
+                found = _remembered(by_call, key, find(arguments, leaves, structure))
+            if isinstance(found, Executable):
+                return found.result.unflatten(found.compiled(*leaves))
+            return jitted(found)(*arguments)
 
-        return call
+        return call  # type: ignore[return-value]
 
     return decorate
 
 
-def _export(function: Callable, statics: tuple, structure: Any, leaves: list) -> tuple[bytes, Any]:
-    """The function from leaves to leaves, and a hollow result: equinox's treedefs do not pickle."""
-    import jax
-    import jax.export
+def _kind(leaf: Any) -> tuple:
+    """All that a program assumes of an argument."""
+    if type(leaf) is np.ndarray:
+        return leaf.shape, leaf.dtype
+    return type(leaf), jax.typeof(leaf), getattr(leaf, "sharding", None)
 
+
+def _remembered(table: dict, key: object, value: Result) -> Result:
+    if len(table) >= MOST_IN_MEMORY:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def _is_plain(leaves: Sequence[object]) -> bool:
+    """Whether this call runs on the default device, with nothing that needs `jit` to see it."""
+    if not xla.TESTED or any(xla.call_settings()[1:]) or is_traced(leaves):
+        return False
+    if jax.process_count() > 1 or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    default = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    return all(leaf.sharding == default for leaf in leaves if isinstance(leaf, jax.Array))
+
+
+def _compile(
+    function: Callable, statics: tuple, structure: PyTreeDef, leaves: list, effort: xla.Effort
+) -> Executable:
     found = []
 
-    def flat(*leaves: Any) -> list:
+    def flat(*leaves: object) -> list:
         results, tree = jax.tree.flatten(function(*statics, *structure.unflatten(leaves)))
-        found.append(jax.tree.unflatten(tree, [0] * len(results)))
+        found.append(tree)
         return results
 
-    return bytes(jax.export.export(jax.jit(flat))(*leaves).serialize()), found[0]
+    flat.__name__ = function.__name__
+    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        # What comes out of JAX's own cache serialises without its kernels, so make that miss.
+        flat.__name__ += f"_{uuid.uuid4().hex}"
+    # From the types alone: a result must not be tied to a device because these arguments were.
+    types = [
+        jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+        for kind in map(jax.typeof, leaves)
+    ]
+    lowered = jax.jit(flat, compiler_options=xla.compiler_options(effort)).lower(*types)
+    return Executable(lowered.compile(), found[0])
 
 
-class _ResultReader(pickle.Unpickler):
-    """Builds plain values and this package's records, and can name nothing else to call."""
-
-    def find_class(self, module: str, name: str) -> type:
-        import equinox as eqx
-
-        kind = getattr(sys.modules.get(module), name, None)
-        ours = module.startswith("jaxhmm.") and getattr(kind, "__module__", None) == module
-        if ours and isinstance(kind, type) and issubclass(kind, eqx.Module | tuple):
-            return kind
-        raise pickle.UnpicklingError(f"{module}.{name} is no part of a result")
+def _save(folder: Path, name: str, executable: Executable) -> None:
+    # JAX refuses a program that calls back into Python, with an error of any kind.
+    with contextlib.suppress(Exception):
+        program, arguments, _ = serialize_executable.serialize(executable.compiled)
+        # equinox's structures do not survive pickling, but a result with blank leaves does.
+        hollow = executable.result.unflatten([0] * executable.result.num_leaves)
+        survives = jax.tree.structure(pickle.loads(pickle.dumps(hollow))) == executable.result
+        if survives and fingerprints.source_is_unchanged():
+            store.write(folder, name, pickle.dumps((program, arguments.num_leaves, hollow)))
 
 
-def _program(
-    folder: Path, key: Any, trace: Callable[[], tuple[bytes, Any]], effort: Any
-) -> Callable:
-    import jax
-    import jax.export
-
-    from jaxhmm.backend import xla
-
-    name = hashlib.sha256(_surroundings() + pickle.dumps(key)).hexdigest()
-    path = folder / f"{name}.trace"
+def _load(folder: Path, name: str) -> Executable | None:
+    if (contents := store.read(folder, name)) is None:
+        return None
     try:
-        serialised, hollow = _ResultReader(io.BytesIO(path.read_bytes())).load()
-    except (OSError, EOFError, pickle.UnpicklingError):
-        serialised, hollow = trace()
-        with contextlib.suppress(OSError), replacing(path) as draft:
-            draft.write_bytes(pickle.dumps((serialised, hollow)))
-    program = xla.jit(jax.export.deserialize(serialised).call, 0, lambda *_: effort)
-    tree = jax.tree.structure(hollow)
-    return lambda leaves: jax.tree.unflatten(tree, program(*leaves))
+        program, n_arguments, hollow = pickle.loads(contents)
+        if b"lapack_" in program:
+            _bind_lapack()
+        results, result = jax.tree.flatten(hollow)
+        trees = map(jax.tree.structure, [((0,) * n_arguments, {}), results])
+        compiled = serialize_executable.deserialize_and_load(
+            program, *trees, execution_devices=jax.devices()[:1]
+        )
+    except Exception:  # whatever the cause, compiling again mends it
+        return None
+    return Executable(compiled, result)
 
 
 @functools.cache
-def _surroundings() -> bytes:
-    """All else that a trace depends on: our source, the libraries under it, and JAX's settings."""
-    from importlib.metadata import version
-
-    import jax
-
-    package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.read_bytes())
-    versions = [sys.version, jax.default_backend(), jax.device_count()]
-    versions += [version(name) for name in ("jax", "jaxlib", "optax", "equinox", "numpy")]
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    return digest.digest() + repr((versions, settings)).encode()
+def _bind_lapack() -> None:
+    """jaxlib finds LAPACK's routines only when it lowers a call, and crashes without them."""
+    jax.jit(jax.lax.linalg.cholesky).lower(np.ones((1, 1), np.float32))

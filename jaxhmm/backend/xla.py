@@ -1,6 +1,5 @@
-"""Hints to XLA's CPU compiler. They are experimental, so they live here and nowhere else."""
+"""Hints and options for XLA's CPU compiler, and all else that uses an unstable part of JAX."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +7,14 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxhmm.backend.numerics import is_tracing
-
-# On a JAX that they were not tested with, the hints are left out: that costs only time.
+# On a JAX that they were not tested with, hints are left out and no program is kept on disk: that
+# costs only time.
 TESTED = jax.__version_info__ < (0, 13)
+
+# The settings that `jit` traces anew for, this thread's included. JAX has no public name for them.
+trace_settings: Callable[[], tuple] = jax._src.config.trace_context if TESTED else tuple
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 # XLA splits an operation across threads from about 18,000 flops, and cannot compile one that it
 # has split inside a kernel (see its parallel_task_assignment.cc). This leaves a margin of two.
@@ -30,22 +33,22 @@ QUICK: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 1))
 QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
 
 
-def jit(function: Callable, n_static: int, effort: Callable[..., Effort]) -> Callable:
-    """`jax.jit` with the first `n_static` arguments static, and options `effort(*arguments)`."""
+def compiler_options(effort: Effort) -> dict[str, Any]:
+    """What applies of `effort`: nothing off a CPU, and nothing that the user's own flags set."""
+    applies = effort and TESTED and jax.default_backend() == "cpu"
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in effort if applies and name not in flags}
 
-    @functools.cache
-    def compiled(options: Effort) -> Callable:
-        applies = options and TESTED and jax.default_backend() == "cpu"
-        flags = os.environ.get("XLA_FLAGS", "")
-        chosen = {name: value for name, value in options if applies and name not in flags}
-        return jax.jit(function, static_argnums=range(n_static), compiler_options=chosen)
 
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        # Only an outermost `jit` may have options.
-        return compiled(() if is_tracing() else effort(*arguments))(*arguments)
-
-    return call
+def call_settings() -> tuple:
+    """`trace_settings()`, then the settings that act each time a `jit` is called."""
+    return (
+        trace_settings(),
+        jax.default_device.value,
+        jax.debug_nans.value,
+        jax.debug_infs.value,
+        jax.config.jax_disable_jit,  # type: ignore[attr-defined]
+    )
 
 
 def one_kernel(loop: Callable[..., Any]) -> Callable[..., Any]:

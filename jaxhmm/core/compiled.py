@@ -226,7 +226,7 @@ def _step_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: 
     return engine.step(belief, jax.tree.map(lambda array: array[0], rows))
 
 
-@partial(jax.jit, static_argnums=0)
+@traces.kept(1)
 def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
     """Absorb one row of each series."""
     batch = state.status.shape

@@ -33,6 +33,17 @@ QUICK: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 1))
 QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
 
 
+# Up to this many values in a pass, a job is over before faster code would repay its compilation.
+SMALL_WORK = 2**18
+
+
+def effort_for(work: int, split: bool) -> Effort:
+    """The options for passes over `work` values, whose operations may be worth a `split`."""
+    if work <= SMALL_WORK:
+        return (*QUICK, *UNSPLIT)
+    return WIDE if split else UNSPLIT
+
+
 def compiler_options(effort: Effort) -> dict[str, Any]:
     """What applies of `effort`: nothing off a CPU, and nothing that the user's own flags set."""
     applies = effort and TESTED and jax.default_backend() == "cpu"

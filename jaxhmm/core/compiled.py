@@ -1,5 +1,6 @@
 """The compiled passes: an engine's maths for one series, checked and mapped over a batch."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -187,8 +188,11 @@ def _checked(
 
 
 def _effort(plan: Plan, task: Task, arrays: Any, state: Any, rows: Rows, *_: Any) -> xla.Effort:
-    whole = plan.sizes.light if rows.y.ndim > 2 else plan.sizes.small_steps
-    return xla.UNSPLIT if whole else xla.WIDE
+    sizes = plan.sizes
+    if not sizes.light:
+        return xla.UNSPLIT if sizes.small_steps and rows.y.ndim <= 2 else xla.WIDE
+    work = rows.y.size * sizes.regimes * math.prod(plan.batch_shape)
+    return xla.effort_for(work, split=rows.y.ndim <= 2)
 
 
 @traces.kept(2, _effort)
@@ -249,7 +253,7 @@ def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State,
     return result.state, result.probs
 
 
-@traces.kept(2)
+@traces.kept(2, lambda *_: xla.QUICKEST)
 def init(plan: Plan, batch: tuple[int, ...], arrays: list[Any], key: Array | None) -> State:
     batch = max(batch, plan.batch_shape, key=len)
 

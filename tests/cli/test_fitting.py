@@ -195,3 +195,25 @@ def test_a_slip_in_a_sequence_s_name_shows_in_the_count_of_rows(frame):
     frame.assign(subject=["Anne"] + ["Ann"] * 119).to_csv("data.csv", index=False)
     said = succeeds("fit data.csv -o m").err
     assert "120 rows in 2 sequences, of which the shortest, 'Anne', has 1." in said
+
+
+def test_words_are_symbols_and_keep_their_meaning_in_a_file_that_lacks_some(frame):
+    random = np.random.default_rng(0)
+    words = np.where(
+        frame.truth == "calm",
+        *(random.choice(own, 120) for own in (["sun", "mist"], ["rain", "hail"])),
+    )
+    table = pd.DataFrame({"date": frame.date, "sky": words})
+    table.loc[5, "sky"] = None
+    table.to_csv("sky.csv", index=False)
+    succeeds("fit sky.csv -o m --family categorical")
+    found = jaxhmm("smooth m sky.csv").table
+    assert abs((found.regime == (frame.truth == "calm")).mean() - 0.5) > 0.48
+    np.testing.assert_allclose(found.p_0, jh.load("m").smooth(table[["sky"]]).probs[:, 0])
+    table[20:21].to_csv("one.csv", index=False)
+    assert jaxhmm("filter m one.csv").table.regime[0] == found.regime[20]
+    assert "mean_sky" not in jaxhmm("forecast m sky.csv --horizon 2").table
+    table.assign(sky="snow").to_csv("snow.csv", index=False)
+    assert (
+        "line 2, column 'sky': 'snow' is not one of 'hail'" in jaxhmm("filter m snow.csv").refusal
+    )

@@ -1,7 +1,11 @@
 """Files as people save them give the values of a clean file, or a sentence that says why not."""
 
+import contextlib
+import csv
 import datetime as dt
 import gzip
+import io
+import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +21,9 @@ from jaxhmm.cli.dataset.labels import find_classes
 from jaxhmm.cli.dataset.loading import data_to_fit
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import assign_roles
+from jaxhmm.cli.files.cells import split_text
 from jaxhmm.cli.files.reading import Reading
-from jaxhmm.cli.files.table import find_table, split_file
+from jaxhmm.cli.files.sources import find_table, split_file
 from jaxhmm.cli.options import InputOptions, SourceOptions
 
 DAYS = [dt.date(2024, 1, 11) + dt.timedelta(days) for days in range(4)]
@@ -38,8 +43,8 @@ def dated(form):
 
 
 def read_path(path, recipe=None, **options):
-    reading = Reading(**options)
-    table = find_table(split_file(path, reading), str(path), reading)
+    reading = Reading(path, **options)
+    table = find_table(split_file(reading), reading, ())
     recipe = recipe or Recipe()
     if recipe.labels:
         recipe = replace(recipe, classes=find_classes(table, recipe.labels, None))
@@ -81,6 +86,17 @@ SAME = {
     "group names": f"When,What,\n{CLEAN}",
     "pandas' three rows": f"Price,a,b\nTicker,X,X\nDate,,\n{BODY}",
     "header again": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "exports joined end to end": "\n".join(
+        ["Rates", HEADER, *ROWS[:2], "", "Rates", HEADER, *ROWS[2:]]
+    ),
+    "a second table": CLEAN + f"\nAnnual\n{HEADER}\n2023,1,2\n2024,3,4\n",
+    "a second table with no blank line": CLEAN + f"Annual,,\n{HEADER}\n2023,1,2\n",
+    "a second table with other names": CLEAN + "\nstatistic,low,high,n\nrange,1,2,4\n",
+    "a second table of later days": CLEAN + f"\nForecasts\n{HEADER}\n2024-01-15,1,2\n",
+    "padded quotes": CLEAN.replace("1200", ' "1,200" '),
+    "a remark of two lines": HEADER + ",note\n" + BODY.replace("\n", ',"a,\n""b"""\n'),
+    "thousands as K": CLEAN.replace("1200", "1.20K").replace("13000", "0.013M"),
+    "thousands as K, with decimal commas": GERMAN.replace("1200", "1,20K").replace("13000", "13k"),
     "R's row names": HEADER + "".join(f'\n"{n}",{row}' for n, row in enumerate(ROWS, 1)),
     "unnamed first column": f",{HEADER}" + "".join(f"\n{n},{row}" for n, row in enumerate(ROWS)),
     "unnamed dates": CLEAN.removeprefix("date"),
@@ -107,6 +123,7 @@ SAME = {
         for form in (
             *("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d-%m-%y", "%Y/%m/%d", "%Y%m%d", "%d-%b-%y"),
             *("%d %B %Y", "%b %d, %Y", "%a, %d %b %Y", "%Y-%m-%dT00:00:00", "%m/%d/%Y 12:00 AM"),
+            *("%d%m%Y", "%m%d%Y", "%Y%b%d", "%d%b%Y", "%A, %B %dth, %Y", "%Y年%m月%d日"),
         )
     },
 }
@@ -135,6 +152,7 @@ REFUSED = {
     "either mark": ("y;z\n1.234;1\n2.500;5\n987;2\n", "line 2, column 'y'.*--decimal"),
     "unquoted decimal comma": ("date,y\n2024-01-11,1,5\n2024-01-12,2,5\n", "line 2: .*more cells"),
     "open quote": (CLEAN.replace("950", '"950'), "line 3: a quote is not closed"),
+    "text after a long cell": ('y,note\n1.5,"a\nb"\n2.5,c\nlow,d\n3,e\n', "line 5, column 'y'"),
     "some zones": ("time,y\n2024-01-01 10:00Z,1\n2024-01-01 11:00,2\n", "line 3.*no time zone"),
     "past midnight": ("time,y\n23:59:58,1\n23:59:59,3\n00:00:00,2\n", "line 4.*earlier"),
     "not UTF-8": (CLEAN.replace("a,", "°,").encode("cp1252"), "--encoding"),
@@ -266,6 +284,51 @@ def test_a_workbook_keeps_the_digits_of_small_numbers(tmp_path):
     assert read_path(tmp_path / "a.xlsx").series[0].values.ravel().tolist() == values
 
 
+@pytest.mark.parametrize(
+    "frequency", ["Y", "Y-JUN", "Q", "Q-MAR", "M", "2M", "W", "W-WED", "D", "h", "min", "s"]
+)
+def test_a_period_in_parquet_is_dated_by_its_start_as_in_pandas(tmp_path, frequency):
+    index = pd.period_range("1969-12-30", periods=4, freq=frequency, name="when")
+    pd.DataFrame({"y": [1.5, 4, 2, 3]}, index).to_parquet(tmp_path / "a.parquet")
+    data = read_path(tmp_path / "a.parquet")
+    assert data.recipe.signals == ("y",)
+    np.testing.assert_array_equal(data.times, index.start_time)
+
+
+def test_parquet_may_hold_an_offset_and_columns_of_any_type(tmp_path):
+    index = pd.date_range("2024-01-01T09:00+05:30", periods=2, freq="h")
+    others = {"blob": [b"\xff", b""], "list": [[1], []], "none": None, "bin": pd.cut([1, 2], 2)}
+    pd.DataFrame({"y": [1.5, 4]} | others, index).to_parquet(tmp_path / "a.parquet")
+    data = read_path(tmp_path / "a.parquet")
+    assert (data.recipe.signals, data.times.to_list()) == (("y",), index.to_list())
+
+
+def test_cells_are_split_as_python_s_csv_module_wrote_them():
+    random = np.random.default_rng(0)
+    pieces = np.array(["a", "1", ",", ";", '"', "\n", " x", "é"])
+    for separator, quoting in itertools.product(",;\t", (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)):
+        rows = [
+            ["q" + "".join(random.choice(pieces, 4)) + "z" for _ in range(n)]
+            for n in random.integers(1, 5, 40)
+        ]
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator, quoting=quoting, lineterminator="\n").writerows(rows)
+        cells = split_text(text.getvalue(), Reading(Path("a")), separator)
+        assert [list(filter(None, row)) for row in cells.grid.rows()] == rows
+        assert cells.widths.tolist() == list(map(len, rows))
+
+
+def test_no_damage_to_a_file_ends_in_a_traceback(read):
+    random = np.random.default_rng(0)
+    scraps = ["", "\n", "\n\n", ",", ";", '"', " ", "#", "x", "-", ".", ":", "0", "99", "\0", "K"]
+    for text in random.choice(list(SAME.values()), 400):
+        for _ in range(random.integers(1, 5)):
+            at = random.integers(len(text) + 1)
+            text = text[:at] + random.choice(scraps) + text[at + random.choice([0, 1, 5, 60]) :]
+        with contextlib.suppress(ValueError):
+            read(text)
+
+
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.parquet", "a.xlsx"])
 def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name):
     (tmp_path / name).write_text(CLEAN)
@@ -287,6 +350,7 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name):
             dt.datetime(2015, 2, 2, 19, 18),
         ),
         ("nasa_gistemp.csv", (138, 18), 8, "Jan", (-0.31, 0.97), 2017),
+        ("french_factors.csv", (1138, 4), 0, "Mkt-RF", (2.96, 4.94), dt.date(2021, 4, 1)),
         ("yfinance_made_up.csv", (300, 5), 0, "Close", (100.10716, 45.07775), dt.date(2024, 2, 26)),
     ],
 )

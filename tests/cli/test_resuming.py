@@ -1,6 +1,7 @@
 """A stream, or a file fed over several runs, gives what one pass over the whole file gives."""
 
 import io
+import shutil
 import sys
 from pathlib import Path
 
@@ -36,9 +37,13 @@ def assert_like_one_pass(tables, model="m"):
     pd.testing.assert_frame_equal(joined, jaxhmm(f"filter {model} data.csv").table, atol=1e-10)
 
 
-def daily(lines, model="m"):
+def attempt(lines, model="known.model", options=""):
     Path("today.csv").write_text("".join(lines))
-    return jaxhmm(f"filter {model} today.csv --state s").table
+    return jaxhmm(f"filter {model} today.csv --state s {options}")
+
+
+def daily(lines, model="m", options=""):
+    return attempt(lines, model, options).table
 
 
 def test_a_growing_file_counts_no_row_twice(rows):
@@ -103,6 +108,97 @@ def test_the_state_is_not_written_if_the_output_fails(frame):
 def test_a_state_remembers_how_dates_were_written(frame):
     daily(["date,y\n", "31/03/2024,1.5\n"], "known.model")
     assert daily(["date,y\n", "01/04/2024,2.5\n"], "known.model").date.tolist() == ["2024-04-01"]
+
+
+def lines_of(values, times=None):
+    if times is None:
+        return ["y\n", *(f"{value}\n" for value in values)]
+    return ["time,y\n", *(f"{time},{value}\n" for time, value in zip(times, values, strict=False))]
+
+
+def assert_filtered(tables, values):
+    found = np.concatenate([table.p_0.to_numpy(float) for table in tables])
+    np.testing.assert_allclose(found, known_model().filter(np.array(values, float)).probs[:, 0])
+
+
+CLOCK = [f"{hour}:00" for hour in range(24)]
+
+
+def test_a_reading_that_repeats_the_last_one_of_the_history_is_new(frame):
+    history = frame.y[:30].tolist()
+    tables = [attempt(lines_of(own)).table for own in (history, history[-1:])]
+    assert_filtered(tables, history + history[-1:])
+
+
+@pytest.mark.parametrize("times", [None, CLOCK, range(24)])
+@pytest.mark.parametrize("values", [[1.5], [0.0] * 24, [0, 0, 1, 1, 0]])
+def test_a_file_that_may_be_a_rerun_or_a_day_like_the_last_is_left_to_the_user(
+    frame, values, times
+):
+    lines = lines_of(values, times)
+    first, state = attempt(lines).table, Path("s").read_bytes()
+    assert "--rows new" in attempt(lines).refusal
+    assert attempt(lines, options="--rows all").table.empty
+    assert Path("s").read_bytes() == state
+    assert_filtered([first, attempt(lines, options="--rows new").table], values * 2)
+
+
+def test_a_new_day_of_clock_times_is_new_and_may_grow_or_be_rerun(frame):
+    y = frame.y.tolist()
+    days = [y[:24], y[24:25], y[24:30], y[24:30], y[24:48], y[47:48], y[48:72]]
+    tables = [attempt(lines_of(day, CLOCK)).table for day in days]
+    tables.append(jaxhmm("filter known.model - --state s", lines_of(y[72:80], CLOCK)).table)
+    assert_filtered(tables, y[:48] + y[47:80])
+
+
+def test_a_counter_that_starts_again_is_not_taken_for_rows_seen(frame):
+    y, count = frame.y.tolist(), range(99)
+    tables = [attempt(lines_of(y[:end], count)).table for end in (1, 2, 20, 20)]
+    again = lines_of(y[20:50], count)
+    assert "--rows new" in attempt(again).refusal
+    assert "--rows new" in jaxhmm("filter known.model - --state s", again).refusal
+    tables.append(attempt(again, options="--rows new").table)
+    tables.append(jaxhmm("filter known.model - --state s", lines_of(y[20:60], count)).table)
+    assert_filtered(tables, y[:60])
+
+
+def test_an_undated_window_that_moves_or_a_revised_history_counts_no_row_twice(frame):
+    y = frame.y.tolist()
+    tables = [attempt(lines_of(own)).table for own in (y[:30], y[5:35], [9.0, *y[1:40]])]
+    revised = lines_of([9.0, *y[1:39], 9.0, *y[40:45]])
+    assert "--rows all" in attempt(revised).refusal
+    assert_filtered([*tables, attempt(revised, options="--rows all").table], y[:45])
+
+
+@pytest.mark.parametrize("data", ["data.csv", "-"])
+def test_a_rerun_leaves_the_first_run_s_output_whole(frame, data):
+    command, text = f"filter known.model {data} --state s -o out.csv", Path("data.csv").read_text()
+    succeeds(command, [text])
+    assert "out.csv is left as it is" in succeeds(command, [text]).err
+    assert len(pd.read_csv("out.csv")) == len(frame)
+
+
+def test_a_forecast_from_a_state_is_that_from_the_history_and_leaves_the_state(rows):
+    expected = jaxhmm("forecast m data.csv --horizon 3").table
+    daily(rows[:40])
+    state = Path("s").read_bytes()
+    Path("rest.csv").write_text("".join([rows[0], *rows[40:]]))
+    for name in ("rest.csv", "data.csv"):
+        found = jaxhmm(f"forecast m --state s {name} --horizon 3").table
+        pd.testing.assert_frame_equal(found, expected)
+    assert Path("s").read_bytes() == state
+    daily(rows)
+    pd.testing.assert_frame_equal(jaxhmm("forecast m --state s --horizon 3").table, expected)
+
+
+@pytest.mark.parametrize("kind", ["dated", "undated", "clock", "digits"])
+def test_a_state_of_version_0_1_carries_on(frame, kind):
+    folder = Path(__file__).parent / "saved"
+    shutil.copy(folder / f"{kind}.state", "s")
+    whole = [folder / "model", folder / f"{kind}.csv"]
+    assert len(jaxhmm(["forecast", whole[0], "--state", "s", "--horizon", "2"]).table) == 2
+    found = jaxhmm(["filter", *whole, "--state", "s"]).table
+    np.testing.assert_allclose(found.p_0, jaxhmm(["filter", *whole]).table.p_0[10:])
 
 
 def test_a_state_of_another_model_or_kind_of_time_is_refused(frame):

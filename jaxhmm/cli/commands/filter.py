@@ -19,7 +19,8 @@ from jaxhmm.cli.dataset.saved import load_model
 from jaxhmm.cli.dataset.state import StateFile
 from jaxhmm.cli.dataset.steps import across_gaps
 from jaxhmm.cli.files.output import csv_writer, is_parquet
-from jaxhmm.cli.files.stream import STDIN, stream_tables
+from jaxhmm.cli.files.reading import STDIN
+from jaxhmm.cli.files.sources import stream_tables
 from jaxhmm.cli.files.table import FileTable
 from jaxhmm.cli.messages import say
 from jaxhmm.cli.options import SourceOptions
@@ -86,7 +87,7 @@ def _follow(
     remember: Callable[[Recipe], None],
 ) -> None:
     """Answer standard input as it arrives. The state never runs ahead of the output."""
-    reading, printed = reading_for(source, recipe), output in (None, STDIN)
+    reading, printed = reading_for(STDIN, source, recipe), output in (None, STDIN)
     names: dict[str, str] = {}
     write: Callable[[pl.DataFrame], None] | None = None
     saved_at = time.monotonic()

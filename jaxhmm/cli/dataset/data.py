@@ -132,7 +132,9 @@ def arrange(table: FileTable, recipe: Recipe, *, streamed: bool = False) -> File
     series.sort(key=lambda one: one.rows[0])
     frame = pl.DataFrame(index)[order] if index else pl.DataFrame()
     recipe = replace(recipe, habits=table.reading.habits)
-    data = FileData(table.source, recipe, frame, None if times is None else frame[:, -1], series)
+    data = FileData(
+        table.reading.source, recipe, frame, None if times is None else frame[:, -1], series
+    )
     return _by_column(data) if recipe.each == "column" else data
 
 
@@ -184,17 +186,15 @@ def _matrix(
 def _signals(table: FileTable, recipe: Recipe) -> np.ndarray:
     values = _matrix(table, recipe, recipe.signals, recipe.alphabets)
     if recipe.transform == "log-return":
-        for row, column in np.argwhere(values <= 0)[:1]:
-            raise table.error(recipe.signals[column], row, "has no logarithm; use --transform diff")
+        for name, column in zip(recipe.signals, values.T, strict=True):
+            table.refuse(name, column <= 0, "has no logarithm; use --transform diff")
     return values
 
 
 def _covariates(table: FileTable, recipe: Recipe) -> np.ndarray:
     values = _matrix(table, recipe, recipe.covariates)
-    for row, column in np.argwhere(np.isnan(values))[:1]:
-        raise table.error(
-            recipe.covariates[column], row, "is missing, which a covariate may not be"
-        )
+    for name, column in zip(recipe.covariates, values.T, strict=True):
+        table.refuse(name, np.isnan(column), "is missing, which a covariate may not be")
     return values
 
 
@@ -230,16 +230,16 @@ def _time_order(
     streamed: bool,
 ) -> np.ndarray:
     """The file's order, or its reverse, or failing both each sequence sorted in its places."""
-    order = np.arange(len(ticks))
+    order, rows_in_file = np.arange(len(ticks)), np.arange(len(ticks))
     unsorted = [rows for rows in groups.values() if (np.diff(ticks[rows]) <= 0).any()]
     for rows in unsorted:
         order[rows] = by_time = rows[np.argsort(ticks[rows], kind="stable")]
         if len(twins := np.flatnonzero(np.diff(ticks[by_time]) == 0)):
             twin = twins[np.argmin(by_time[twins + 1])]
             ids = [own for own in table.frame.columns if suggests(own) == "id"]
-            raise table.error(
+            table.refuse(
                 name,
-                by_time[twin + 1],
+                rows_in_file == by_time[twin + 1],
                 f"repeats the time on line {table.lines[by_time[twin]]}; remove one, or pass "
                 f"--sequence {ids[0] if ids and len(groups) == 1 else 'COLUMN'} if the file "
                 "holds several series, or --time none to keep its order",
@@ -248,18 +248,19 @@ def _time_order(
         return order
     late = unsorted[0][1 + np.argmax(np.diff(ticks[unsorted[0]]) < 0)]
     if streamed or dtype == pl.Time:
-        raise table.error(
+        table.refuse(
             name,
-            late,
+            rows_in_file == late,
             "is earlier than the row before; put the oldest row first, or pass --time none",
         )
     if all((np.diff(ticks[rows]) < 0).all() for rows in groups.values()):
         table.reading.note("The newest row is first, so the file is read from the bottom up.")
         return np.arange(len(ticks))[::-1]
-    if not (dtype.is_temporal() or table.reading.numbered or _count_time(ticks)):
-        raise table.error(
+    declared = table.reading.habits.get("time_format") == "number"
+    if not (dtype.is_temporal() or declared or _are_no_dates(ticks)):
+        table.refuse(
             name,
-            late,
+            rows_in_file == late,
             "is less than the number before, and these may be dates: give their form with "
             "--time-format, as in %m.%y, or pass --time-format number to sort by them",
         )
@@ -267,12 +268,12 @@ def _time_order(
     return order
 
 
-def _count_time(numbers: np.ndarray) -> bool:
+def _are_no_dates(numbers: np.ndarray) -> bool:
     """Whether numbers are surely no dates with the day or the month first.
 
     Those differ several times over, as years and seconds since 1970 do not. Sorted, they also leap
     from one month to the next, as a counter does not.
     """
     steps = np.diff(np.unique(numbers))
-    small = len(steps) > 1 and steps.max() <= 20 * np.quantile(steps, 0.25, method="lower")
+    small = len(steps) > 1 and steps.max() <= 20 * np.quantile(steps, 0.05, method="lower")
     return bool(small or numbers.max() < 3 * numbers.min())

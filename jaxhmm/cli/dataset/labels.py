@@ -30,15 +30,16 @@ def refuse_slips(table: FileTable, name: str, words: pl.Series) -> None:
             unicodedata.normalize("NFKC", word).casefold().rstrip("."), (word, count)
         )
         if 4 * count <= most:
-            row = (words == word).arg_true()[0]
-            raise table.error(name, row, f"is elsewhere spelled {common!r}; use one spelling")
+            table.refuse(name, words == word, f"is elsewhere spelled {common!r}; use one spelling")
 
 
 def find_classes(table: FileTable, name: str, n_regimes: int | None) -> tuple[str, ...]:
     """The labels in order, or () if they are regime numbers already."""
     words = known_words(table, name).drop_nulls().unique()
     if words.is_empty():
-        raise ValueError(f"Column {name!r} of {table.source} has no labels: label some rows.")
+        raise ValueError(
+            f"Column {name!r} of {table.reading.source} has no labels: label some rows."
+        )
     if len(words) > MOST_CLASSES:
         raise ValueError(
             f"Column {name!r} has {len(words):,} different values, and labels or symbols may have "

@@ -13,9 +13,9 @@ from jaxhmm.cli.dataset.labels import find_classes
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import adapt, assign_roles, describe
 from jaxhmm.cli.dataset.steps import across_gaps, with_spacing
-from jaxhmm.cli.files.cells import source_name
 from jaxhmm.cli.files.reading import Reading
-from jaxhmm.cli.files.table import FileTable, find_table, split_file
+from jaxhmm.cli.files.sources import find_table, split_file
+from jaxhmm.cli.files.table import FileTable
 from jaxhmm.cli.messages import listed, say
 from jaxhmm.cli.options import InputOptions, SourceOptions
 
@@ -31,14 +31,16 @@ def split_names(text: str, table: FileTable | None = None) -> tuple[str, ...]:
     return tuple(filter(None, names))
 
 
-def reading_for(source: SourceOptions, recipe: Recipe) -> Reading:
+def reading_for(path: Path, source: SourceOptions, recipe: Recipe) -> Reading:
     decimal = source.decimal and {"point": ".", "comma": ","}[source.decimal]
     if source.dates and source.time_format:
         raise ValueError("--time-format says which of day and month is first: leave out --dates.")
     habits = recipe.habits | ({"time_format": source.time_format} if source.time_format else {})
     if source.dates:
         habits.pop("time_format", None)
-    return Reading(source.encoding, source.sheet, decimal, source.dates, source.time_format, habits)
+    return Reading(
+        path, source.encoding, source.sheet, decimal, source.dates, source.time_format, habits
+    )
 
 
 def wanted_names(source: SourceOptions, recipe: Recipe) -> tuple[str, ...]:
@@ -81,15 +83,18 @@ class DataFile:
     """A file that is split into cells in the background, while the caller waits for JAX."""
 
     def __init__(self, path: Path, source: SourceOptions) -> None:
-        self.name, self.source = source_name(path), source
+        self.path, self.source = path, source
         background = ThreadPoolExecutor(1)
-        self._cells = background.submit(split_file, path, reading_for(source, Recipe()))
+        self._cells = background.submit(split_file, reading_for(path, source, Recipe()))
         background.shutdown(wait=False)
 
     def table(self, recipe: Recipe) -> FileTable:
-        reading, wanted = reading_for(self.source, recipe), wanted_names(self.source, recipe)
+        reading, wanted = (
+            reading_for(self.path, self.source, recipe),
+            wanted_names(self.source, recipe),
+        )
         with progress("Reading"):
-            return find_table(self._cells.result(), self.name, reading, wanted)
+            return find_table(self._cells.result(), reading, wanted)
 
     def data(self, saved: Recipe, labels: str | None = None) -> FileData:
         """The file as a saved model expects it."""

@@ -38,7 +38,7 @@ def assign_roles(table: FileTable, recipe: Recipe, *, flags: bool = False) -> Re
         free = {name: kind for name, kind in free.items() if name not in (recipe.time or ())}
     if table.reading.time_format and not recipe.time:
         raise ValueError(
-            f"--time-format {table.reading.time_format} has no column to read in {table.source}: "
+            f"--time-format {table.reading.time_format} has no column to read in {table.reading.source}: "
             "check it, and name the column with --time."
         )
     if not recipe.signals:
@@ -73,7 +73,7 @@ def _named_by_position(table: FileTable, recipe: Recipe) -> FileTable:
             table.reading.note(f"Taking the columns as {listed(names)}.")
             renamed = dict(zip(table.frame.columns, names, strict=True))
             return replace(table, frame=table.frame.rename(renamed))
-    raise ValueError(f"{table.source} needs a header that names {listed(recipe.inputs)}.")
+    raise ValueError(f"{table.reading.source} needs a header that names {listed(recipe.inputs)}.")
 
 
 def _varies(table: FileTable, name: str) -> bool:
@@ -94,7 +94,7 @@ def _find_sequence(table: FileTable, free: dict[str, str]) -> str | None:
     varied = [name for name in ids if _varies(table, name)]
     if len(varied) > 1 and not exact:
         raise ValueError(
-            f"Any of {listed(varied)} could mark the sequences of {table.source}: "
+            f"Any of {listed(varied)} could mark the sequences of {table.reading.source}: "
             "pick one with --sequence, or pass --sequence none."
         )
     return next(iter(exact or varied), None)
@@ -205,7 +205,9 @@ def _find_signals(
     reasons = "; ".join(f"{listed(names)} ({reason})" for reason, names in skipped.items())
     if not signals:
         found = f", only {reasons}" if reasons else ""
-        raise ValueError(f"{table.source} has no column to model{found}: name one with --columns.")
+        raise ValueError(
+            f"{table.reading.source} has no column to model{found}: name one with --columns."
+        )
     if skipped:
         table.reading.note(f"Skipping {reasons}.")
     return tuple(signals)

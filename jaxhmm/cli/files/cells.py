@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from jaxhmm.cli.files.reading import Reading
+from jaxhmm.cli.files.reading import STDIN, Reading
 from jaxhmm.cli.messages import listed
 
 HEAD_ROWS = 200
@@ -35,12 +35,8 @@ class Cells:
         return replace(self, grid=self.grid[rows], lines=self.lines[rows], widths=self.widths[rows])
 
 
-def source_name(path: Path) -> str:
-    return "standard input" if str(path) == "-" else str(path)
-
-
 @contextmanager
-def decoding(path: Path, reading: Reading) -> Iterator[str]:
+def decoding(reading: Reading) -> Iterator[str]:
     """Yield the codec for a text file, and turn a failure to decode into a sentence."""
     try:
         codec = codecs.lookup(reading.encoding or "utf-8").name
@@ -50,28 +46,26 @@ def decoding(path: Path, reading: Reading) -> Iterator[str]:
         yield "utf-8-sig" if codec == "utf-8" else codec
     except UnicodeError:
         raise ValueError(
-            f"{source_name(path)} is not {codec} text: save it as CSV UTF-8, or name its "
+            f"{reading.source} is not {codec} text: save it as CSV UTF-8, or name its "
             "encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise ValueError(f"{path} is not a whole gzip file: fetch or compress it again.") from None
+        raise ValueError(f"{reading.path} is not a whole gzip file: fetch it again.") from None
 
 
-def read_text(path: Path, reading: Reading) -> str:
+def read_text(reading: Reading) -> str:
     """A text file, gzipped or not, or standard input."""
-    with decoding(path, reading) as codec:
-        raw = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        if path.suffix.lower() == ".gz":
-            raw = gzip.decompress(raw)
+    with decoding(reading) as codec:
+        raw = sys.stdin.buffer.read() if reading.path == STDIN else reading.path.read_bytes()
+        raw = gzip.decompress(raw) if reading.path.suffix.lower() == ".gz" else raw
         return io.TextIOWrapper(io.BytesIO(raw), encoding=codec).read()
 
 
-def find_separator(text: str) -> str:
+def _find_separator(text: str) -> str:
     """The separator that splits the most of the first lines into one same number of cells."""
     lines = text[: 1 << 22].split("\n", 2 * HEAD_ROWS)[: 2 * HEAD_ROWS]
-    head = [line for line in lines if line.strip() and line[0] != "#"]
     # Outside quotes only: a quoted remark may hold anything.
-    head = [re.sub(r'"[^"]*"', "q", line) for line in head]
+    head = [re.sub(r'"[^"]*"', "q", line) for line in lines if line.strip() and line[0] != "#"]
 
     def agreement(separator: str) -> int:
         counts = Counter(line.count(separator) for line in head if separator in line)
@@ -83,14 +77,14 @@ def find_separator(text: str) -> str:
         return best
     if agreement(","):
         words = [line for line in head if not re.fullmatch(r"\s*[-+]?[\d.]+(,\d+)?\s*", line)]
-        one_column = words and not any("," in line for line in words)
-        return ";" if one_column else ","
+        return ";" if words and not any("," in line for line in words) else ","  # one column
     counts = {len(line.split()) for line in head}
     return " " if len(counts) == 1 and min(counts) > 1 and ":" not in head[0] else ","
 
 
-def split_text(text: str, separator: str, source: str, first_line: int = 1) -> Cells:
+def split_text(text: str, reading: Reading, separator: str | None = None, first: int = 1) -> Cells:
     """polars splits the text, once it is rid of padding and knows `"5"` from `5" of rain`."""
+    separator = separator or _find_separator(text)
     text, pad, edge = text.replace(_QUOTE, " "), " *", rf"[^{separator}\n]"
     if separator == " ":
         text, pad = re.sub(r"(?m)^ +| +$| (?= )", "", text), ""
@@ -101,48 +95,43 @@ def split_text(text: str, separator: str, source: str, first_line: int = 1) -> C
     names = separator.join(f"c{column}" for column in range(widths.max()))
     raw = f"{names}\n{_QUOTE.join(parts)}\n".encode()
     grid = pl.read_csv(raw, separator=separator, quote_char=_QUOTE, infer_schema=False)
-    lines = np.arange(grid.height) + first_line
+    lines = np.arange(grid.height) + first
     if '"' in text:
         breaks = grid.select(pl.sum_horizontal(pl.all().str.count_matches("\n"))).to_series()
         lines[1:] += breaks.cum_sum().to_numpy()[:-1]
         unclosed = grid.select(pl.any_horizontal(pl.all().str.contains('^ *"[^"]*$'))).to_series()
         for row in unclosed.arg_true().head(1):
             raise ValueError(
-                f"{source}, line {lines[row]}: a quote is not closed where its cell ends; "
+                f"{reading.source}, line {lines[row]}: a quote is not closed where its cell ends; "
                 'write a quote inside a quoted cell as "".'
             )
         grid = grid.select(pl.all().str.replace_all('""', '"', literal=True))
         # A lone "" is how one column spells a missing value; it is no blank line.
         lone = pl.when(pl.Series(widths == 1) & (pl.col("c0") == ""))
         grid = grid.with_columns(c0=lone.then(pl.lit("NA")).otherwise("c0"))
-    return _without_blanks(Cells(grid, lines, widths, separator))
+    return _without_blanks(grid, lines, widths, separator)
 
 
-def read_sheet(path: Path, reading: Reading) -> Cells:
+def read_sheet(reading: Reading) -> Cells:
     """The cells of the sheet that `--sheet` names, or else of the longest visible one."""
     import fastexcel
 
+    path = reading.path
     try:
         book = fastexcel.read_excel(path.read_bytes())
-        if reading.sheet not in (None, *book.sheet_names):
-            raise ValueError(
-                f"{path} has no sheet {reading.sheet!r}; it has {listed(book.sheet_names)}."
-            )
-        sheets = [
-            book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
-            for name in ([reading.sheet] if reading.sheet else book.sheet_names)
-        ]
+        if reading.sheet not in (None, *(names := book.sheet_names)):
+            raise ValueError(f"{path} has no sheet {reading.sheet!r}; it has {listed(names)}.")
+        load = partial(book.load_sheet, header_row=None, skip_rows=0)
+        sheets = [load(name, dtypes="string") for name in names if reading.sheet in (None, name)]
         sheet = max(sheets, key=lambda sheet: (sheet.visible == "visible", sheet.height))
-        values = book.load_sheet(sheet.name, header_row=None, skip_rows=0, dtypes="float")
+        values = load(sheet.name, dtypes="float")
     except fastexcel.FastExcelError:
         raise ValueError(f"{path} is not a readable workbook: save it again as .xlsx.") from None
     if len(sheets) > 1:
         reading.note(f"Reading the sheet {sheet.name!r}, the longest; --sheet picks another.")
     pairs = zip(pl.DataFrame(sheet), pl.DataFrame(values), strict=True)
     grid = pl.DataFrame([_spell_exactly(text, value) for text, value in pairs])
-    return _without_blanks(
-        Cells(grid, np.arange(grid.height) + 1, np.full(grid.height, grid.width))
-    )
+    return _without_blanks(grid, np.arange(grid.height) + 1, np.full(grid.height, grid.width), ",")
 
 
 def _spell_exactly(text: pl.Series, value: pl.Series) -> pl.Series:
@@ -153,12 +142,7 @@ def _spell_exactly(text: pl.Series, value: pl.Series) -> pl.Series:
     return text.str.replace(r"^1899-12-3[01] ", "")
 
 
-def _without_blanks(cells: Cells) -> Cells:
-    stripped = pl.all().str.strip_chars().str.strip_chars("\0\ufeff")
-    grid = cells.grid.select(stripped).select(pl.all().replace("", None))
-    if not grid.width:
-        return cells[:0]
-    filled = grid.select(pl.any_horizontal(pl.all().is_not_null())).to_series().to_numpy()
-    return replace(
-        cells, grid=grid.filter(filled), lines=cells.lines[filled], widths=cells.widths[filled]
-    )
+def _without_blanks(grid: pl.DataFrame, lines: np.ndarray, widths: np.ndarray, mark: str) -> Cells:
+    grid = grid.select(pl.all().str.strip_chars().str.strip_chars("\0\ufeff").replace("", None))
+    filled = grid.select(pl.any_horizontal(False, pl.all().is_not_null())).to_series().to_numpy()
+    return Cells(grid, lines, widths, mark)[slice(None) if filled.all() else np.flatnonzero(filled)]

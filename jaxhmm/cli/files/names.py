@@ -47,15 +47,8 @@ def suggests(name: str) -> str | None:
     words = words_of(name)
     if _TIME.fullmatch(words):
         return "time" if _EXACT_TIME.fullmatch(words) else "maybe time"
-    for role, pattern in (
-        ("maybe time", _MAYBE_TIME),
-        ("row", _ROW),
-        ("id", _ID),
-        ("label", _LABEL),
-    ):
-        if pattern.fullmatch(words):
-            return role
-    return None
+    roles = {"maybe time": _MAYBE_TIME, "row": _ROW, "id": _ID, "label": _LABEL}
+    return next((role for role, pattern in roles.items() if pattern.fullmatch(words)), None)
 
 
 def is_date_name(name: str) -> bool:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
-_WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_MONTHS, _WEEKDAYS = "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC", "SUNMONTUEWEDTHUFRISAT"
 
 
 def read_parquet(path: Path) -> pl.DataFrame:
@@ -41,14 +40,17 @@ def _plain(column: pl.Series) -> pl.Series | None:
 
 def _period_starts(periods: pl.Series, frequency: str) -> pl.Series:
     """pandas counts periods from 1970, and names the month or weekday in which they end."""
-    (unit, _, end), counts = frequency.lstrip("0123456789").partition("-"), periods.fill_null(0)
+    (unit, _, end), counts = (
+        frequency.lstrip("0123456789").partition("-"),
+        periods.fill_null(0).to_numpy(),
+    )
     if months := {"M": 1, "Q": 3, "Y": 12, "A": 12}.get(unit):
-        starts = (counts * months + _MONTHS.index(end or "DEC") - 11).to_numpy().astype("M8[M]")
+        starts = (counts * months + _MONTHS.index(end or "DEC") // 3 - 11).astype("M8[M]")
     elif unit == "W":
-        starts = (counts * 7 + _WEEKDAYS.index(end or "SUN") - 10).to_numpy().astype("M8[D]")
+        starts = (counts * 7 + _WEEKDAYS.index(end or "SUN") // 3 - 10).astype("M8[D]")
     elif unit == "B":
-        starts = np.busday_offset("1970-01-01", counts.to_numpy())
+        starts = np.busday_offset("1970-01-01", counts)
     else:
         older = {"min": "m", "T": "m", "H": "h", "S": "s", "L": "ms", "U": "us", "N": "ns"}
-        starts = counts.to_numpy().astype(f"M8[{older.get(unit, unit)}]")
+        starts = counts.astype(f"M8[{older.get(unit, unit)}]")
     return pl.Series(np.where(periods.is_null(), np.datetime64("NaT"), starts.astype("M8[us]")))

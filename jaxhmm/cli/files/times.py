@@ -2,14 +2,14 @@
 
 import datetime as dt
 import re
-from collections.abc import Iterable
 
 import polars as pl
 
-from jaxhmm.cli.files.names import is_date_name, is_unnamed, suggests
-from jaxhmm.cli.files.reading import CellError, Reading
+from jaxhmm.cli.files.names import fold, is_date_name, is_unnamed, suggests
+from jaxhmm.cli.files.reading import Reading, Refuse
 
 DAY = 86_400_000_000  # in microseconds, as all times are
+ADVICE = "give the column's form with --time-format, as in %d.%m.%Y"
 
 _ISO = [f"%Y-%m-%d{t}%H:%M:%S{fraction}" for fraction in ("", "%.f") for t in " T"]
 # These are matched once `_fields` has put a dash between a date's numbers and words.
@@ -34,7 +34,7 @@ _DATE = re.compile(
 )
 
 
-def time_kind(cell: str, column: str = "") -> str | None:
+def kind_of(cell: str, column: str = "") -> str | None:
     """Whether text looks like a "date", a "datetime" or a "clock"."""
     # 11.01.24 is a date unless the column's name says otherwise.
     timed = ":" in cell[:3] or re.search(r"(?i)(?<!date)time|zeit|hour", column)
@@ -44,24 +44,46 @@ def time_kind(cell: str, column: str = "") -> str | None:
     return ("datetime" if parts[2] else "date") if parts and _DATE.fullmatch(parts[1]) else None
 
 
-def spell_dates(numbers: pl.Series) -> bool:
+def spell_dates(numbers: pl.Series, reading: Reading) -> bool:
     """Whether numbers are dates such as 192607, 02012023 or 01.2015, and not amounts."""
+    habits, name, distinct = reading.habits, numbers.name, numbers.n_unique()
+    if habits.get("time_format") == "number" or habits.get("numbered") == fold(name):
+        return False
+    patterns = rf"{YEAR}(0[1-9]|1[0-2])([0-3]\d)?", rf"\d\d?(\d\d|\.){YEAR}", r"\d{6}(\d\d)?"
+    year_first, year_last, digits = (numbers.str.contains(f"^{own}$").sum() for own in patterns)
+    if is_date_name(name):
+        return 2 * max(year_last, digits) > len(numbers)
+    hinted = suggests(name) in ("time", "maybe time") or is_unnamed(name)
+    if year_first == len(numbers):
+        return hinted or distinct >= 8
+    padded = year_last == len(numbers) and numbers.str.contains(r"^0\d").any()
+    return padded or (hinted and distinct > 24 and 2 * year_first > len(numbers))
 
-    def share(pattern: str) -> float:
-        return numbers.str.contains(f"^({pattern})$").sum() / len(numbers)
 
-    year_first, year_last = rf"{YEAR}(0[1-9]|1[0-2])([0-3]\d)?", rf"\d\d?(\d\d|\.){YEAR}"
-    if is_date_name(numbers.name):
-        return share(rf"\d{{6}}(\d\d)?|{year_last}") > 0.5
-    if suggests(numbers.name) in ("time", "maybe time") or is_unnamed(numbers.name):
-        dated = share(year_first) > 0.5 and numbers.n_unique() > 24
-        if dated or share(year_first) == 1:
-            return True
-    padded = numbers.str.contains(r"^0\d").any() and share(year_last) == 1
-    return padded or (share(year_first) == 1 and numbers.n_unique() >= 8)
+def from_numbers(times: pl.Series, reading: Reading) -> pl.Series:
+    """A spreadsheet counts days from 30 December 1899, in which seconds make odd fractions."""
+    if times.is_between(10_000, 80_000).all() and reading.habits.get("time_format") != "number":
+        seconds, odd = (times - 25569.0) * 86400, (times != times.round(6)).any()
+        if is_date_name(times.name) or (odd and ((seconds - seconds.round()).abs() < 1e-3).all()):
+            reading.note(f"Reading the numbers in {times.name!r} as a spreadsheet's dates.")
+            return (seconds.round().cast(pl.Int64) * 1_000_000).cast(pl.Datetime("us"))
+    reading.habits["numbered"] = fold(times.name)
+    whole = (times == times.round()).all() and (times.abs() < 2**53).all()
+    return times.cast(pl.Int64) if whole else times
 
 
-def strptime(cells: pl.Series, form: str) -> pl.Series:
+def as_told(cells: pl.Series, reading: Reading) -> pl.Series | None:
+    """The times by --time-format, or by the format seen before if that reads them all."""
+    if (form := reading.habits.get("time_format", "number")) == "number":
+        return None
+    try:
+        times = _strptime(cells, form)
+    except pl.exceptions.PolarsError:
+        raise ValueError(f"--time-format {form} is not a whole format, like %d.%m.%Y.") from None
+    return times if reading.time_format or not times.has_nulls() else None
+
+
+def _strptime(cells: pl.Series, form: str) -> pl.Series:
     """Null where `form` fails. A period is dated by its start, and no year is after the next."""
     lacking = {"%M": "%[HIkl]", "%u": "%[UVW]", "%m": "%[Yy]", "%d": "%[Yy]"}
     settled = {"%M": "%M", "%u": "%[uwaA]", "%m": "%[mbBhjUVW]", "%d": "%[dejUVW]"}
@@ -79,44 +101,39 @@ def strptime(cells: pl.Series, form: str) -> pl.Series:
     return times if re.search("%[HIklRTXrsc+]", form) else times.dt.date()
 
 
-def parse_times(cells: pl.Series, reading: Reading) -> pl.Series:
+def from_text(cells: pl.Series, reading: Reading, refuse: Refuse) -> pl.Series:
     """Dates, datetimes or times of day; null for each cell that is none of them."""
     for form in _ISO:
-        if strptime(cells[:1], form).count() and not (times := strptime(cells, form)).has_nulls():
+        if _strptime(cells[:1], form).count() and not (times := _strptime(cells, form)).has_nulls():
             return times
-    if time_kind(cells[0], cells.name) == "clock":
-        return (_microseconds(cells)[0] % DAY * 1000).cast(pl.Time)
+    if kind_of(cells[0], cells.name) == "clock":
+        return (_microseconds(cells, refuse)[0] % DAY * 1000).cast(pl.Time)
     days, clocks = cells.str.extract_groups(_DATE_THEN_CLOCK).struct.unnest()
-    dates = _dates(days, reading)
+    dates = _dates(days, reading, refuse)
     if not clocks.count():
         return dates
-    microseconds, zoned = _microseconds(clocks.fill_null("0:00"))
+    microseconds, zoned = _microseconds(clocks.fill_null("0:00"), refuse)
     moments = dates.cast(pl.Datetime("us")) + microseconds.cast(pl.Duration("us"))
     return moments.dt.replace_time_zone("UTC") if zoned else moments
 
 
-def _first_of(cells: pl.Series, forms: Iterable[str]) -> pl.Series:
+def _first_of(cells: pl.Series, forms: list[str]) -> pl.Series:
     """Each cell by the first format that reads it."""
-    found = None
-    for form in forms:
-        found = strptime(cells, form) if found is None else found.fill_null(strptime(cells, form))
-        if not found.has_nulls():
-            break
-    assert found is not None
-    return found
+    found = _strptime(cells, forms[0])
+    return (
+        found.fill_null(_first_of(cells, forms[1:])) if forms[1:] and found.has_nulls() else found
+    )
 
 
-def _microseconds(cells: pl.Series) -> tuple[pl.Series, bool]:
+def _microseconds(cells: pl.Series, refuse: Refuse) -> tuple[pl.Series, bool]:
     """The time after midnight, in UTC if the cells have zones, and whether they do."""
     distinct = cells.unique()
     text = distinct.str.replace("(?i)utc|gmt", "Z").str.replace(",", ".")
-    zoned = text.str.contains("[-+Zz]")
-    if zoned.any() and not zoned.all():
-        row = cells.is_in(distinct.filter(~zoned).to_list()).arg_true()[0]
-        raise CellError(row, "has no time zone, and other rows do")
+    if zoned := text.str.contains("[-+Zz]").any():
+        refuse(~cells.str.contains("(?i)[-+z]|utc|gmt"), "has no time zone, and other rows do")
     text = ("1970-01-01 " + text).str.replace("01 24:", "02 00:")
-    times = _first_of(text, (f"%F {form}" + "%#z" * zoned.any() for form in _CLOCKS))
-    return cells.replace_strict(distinct, times.to_physical()), zoned.any()
+    times = _first_of(text, [f"%F {form}" + "%#z" * zoned for form in _CLOCKS])
+    return cells.replace_strict(distinct, times.to_physical()), zoned
 
 
 def _fields(cells: pl.Series) -> pl.Series:
@@ -131,58 +148,46 @@ def _fields(cells: pl.Series) -> pl.Series:
     return text
 
 
-def _dates(cells: pl.Series, reading: Reading) -> pl.Series:
+def _dates(cells: pl.Series, reading: Reading, refuse: Refuse) -> pl.Series:
     """Each distinct spelling is parsed once, since a log repeats its date many times."""
-    distinct = cells.unique()
-    text = _fields(distinct)
-
-    def read(forms: str) -> pl.Series:
-        return cells.replace_strict(distinct, _first_of(text, forms.split()))
-
-    dates = read(_DATES)
-    if dates.has_nulls():
-        readings = {order: dates.fill_null(read(forms)) for order, forms in _ORDERS.items()}
-        if any(other.count() > dates.count() for other in readings.values()):
-            dates = readings[_settle_order(cells, readings, reading)]
+    text = _fields(distinct := cells.unique())
+    dates = cells.replace_strict(distinct, plain := _first_of(text, _DATES.split()))
+    if plain.has_nulls():
+        found = {key: plain.fill_null(_first_of(text, own.split())) for key, own in _ORDERS.items()}
+        readings = {order: cells.replace_strict(distinct, own) for order, own in found.items()}
+        dates = readings[_settle_order(cells[0], readings, reading, refuse)]
     if not text.str.contains(r"\d{4}").all():
-        for row in (dates.dt.year().diff().abs() > 80).arg_true().head(1):
-            raise CellError(row, "could be in either century: write years with four digits")
+        refuse(dates.dt.year().diff().abs() > 80, "could be in either century: write four digits")
     return dates
 
 
-def _settle_order(cells: pl.Series, readings: dict[str, pl.Series], reading: Reading) -> str:
+def _settle_order(cell: str, dates: dict[str, pl.Series], reading: Reading, refuse: Refuse) -> str:
     """The option decides; else which reads the most cells; else the data seen before."""
-    most = max(dates.count() for dates in readings.values())
-    best = [order for order, dates in readings.items() if dates.count() == most]
-    if "year-first" in best and not reading.dates:
-        best = _with_or_without_year_first(cells, {o: readings[o] for o in best}, reading)
+    most, habit = max(own.count() for own in dates.values()), reading.habits.get("dates", "")
+    best = [order for order, own in dates.items() if own.count() == most]
+    if "year-first" in best:
+        conventional = habit != "year-first" and bool(re.search("[/.]", cell))
+        best = _with_or_without_year_first({order: dates[order] for order in best}, conventional)
     if reading.dates or len(best) == 1:
         reading.habits["dates"] = reading.dates or best[0]
         return reading.habits["dates"]
-    differing = readings[best[0]].ne_missing(readings[best[-1]]).arg_true()
-    if not len(differing):
-        return best[0]
-    if (order := reading.habits.get("dates", "")) in best:
-        reading.note(f"Reading dates as {order}, like the data seen before; --dates changes that.")
-        return order
+    if (differing := dates[best[0]].ne_missing(dates[best[-1]])).any() and habit in best:
+        reading.note(f"Reading dates as {habit}, like the data seen before; --dates changes that.")
+        return habit
     doubt = "the day or the month first: pass --dates day-first or --dates month-first"
-    if "year-first" in best:
-        doubt = "the year first or last: pass --time-format, as in %y-%m-%d or %d-%m-%y"
-    raise CellError(differing[0], f"could have {doubt}")
+    doubt = f"the year first or last: {ADVICE}" if "year-first" in best else doubt
+    refuse(differing, f"could have {doubt}")
+    return best[0]
 
 
-def _with_or_without_year_first(
-    cells: pl.Series, readings: dict[str, pl.Series], reading: Reading
-) -> list[str]:
+def _with_or_without_year_first(dates: dict[str, pl.Series], conventional: bool) -> list[str]:
     """Most dates such as 15-01-21 read either way, but the wrong way puts the rows out of order."""
-    steps = {order: dates.to_physical().diff() for order, dates in readings.items()}
+    steps = {order: own.to_physical().diff() for order, own in dates.items()}
     turns = {order: min((own > 0).sum(), (own < 0).sum()) for order, own in steps.items()}
-    first, others = turns.pop("year-first"), list(turns)
-    last = min(turns.values(), default=len(cells))
-    if min(first, last) > max(len(cells) // 4 - 1, 0):
-        return list(readings) if others else ["day-first"]
+    first, others, rows = turns.pop("year-first"), list(turns), len(dates["year-first"])
+    if min(first, last := min(turns.values(), default=rows)) > max(rows // 4 - 1, 0):
+        return list(dates) if others else ["day-first"]
     if first != last:
         return ["year-first"] if first < last else others
     closer = steps[others[0]].abs().sum() < steps["year-first"].abs().sum()
-    usual = closer or re.search("[/.]", cells[0])
-    return others if usual and reading.habits.get("dates") != "year-first" else list(readings)
+    return others if closer or conventional else list(dates)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlib import _jax
 
 import jaxhmm as jh
-from jaxhmm.evaluation.sweep.batches import Graph
+from jaxhmm.evaluation.sweep.batches import CompiledExperiment
 
 GRID, REPEATS = {"stay": [0.8, 0.95]}, 23
 
@@ -44,7 +44,7 @@ def main():
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-    run, computed = Graph.run, []
+    run, computed = CompiledExperiment.run, []
 
     def counted(graph, rows, width):
         if len(computed) == options.kill_at:
@@ -52,7 +52,7 @@ def main():
         computed.append(rows)
         return run(graph, rows, width)
 
-    Graph.run = counted
+    CompiledExperiment.run = counted
     table = jh.sweep(experiment, GRID, REPEATS, jax.random.key(5), options.folder)
     np.savez(options.result, **table, computed=np.concatenate(computed), devices=jax.device_count())
 

@@ -1,4 +1,4 @@
-"""One compiled graph of a sweep: how many runs go into it at once, and on which devices."""
+"""One compiled program of a sweep: how many runs go into it at once, and on which devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +8,26 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxhmm.backend import platform
 from jaxhmm.backend.programs import Program
-from jaxhmm.evaluation.sweep.grid import Grid, Group
+from jaxhmm.evaluation.sweep.grid import RunGroup, SweepGrid
 
 CPU_BYTES = 2**29
 # XLA needs room of its own inside an operation, so a run gets so many times its estimate.
 MARGIN = 2
-CPU_RUNS, ACCELERATOR_RUNS = 2**10, 2**16
+CPU_RUNS = 2**10
 # On CPUs a batch's width must not depend on the devices, or the rounding would. So a small sweep
 # is always cut into this many parts, for as many devices as there may be.
 CPU_PARTS = 8
 RUNS = PartitionSpec("runs")
 
 
-class Graph:
+class CompiledExperiment:
     """The experiment at one choice of the static values."""
 
-    def __init__(self, experiment: Callable, grid: Grid, group: Group, seed: np.ndarray) -> None:
+    def __init__(
+        self, experiment: Callable, grid: SweepGrid, group: RunGroup, seed: np.ndarray
+    ) -> None:
         def one(seed: Any, repeat: Any, values: dict[str, Any]) -> dict[str, Any]:
             key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), repeat)
             results = _flattened(experiment(key, **group.statics, **values))
@@ -35,19 +38,17 @@ class Graph:
         first = jax.tree.map(lambda array: array[0], grid.arguments(self.rows[:1]))
         traced = compiled.trace(seed, *first)
         self.shapes = {name: traced.out_info[name] for name in self.names}
-        self.program = Program(traced.jaxpr)
+        self.traced = Program(traced.jaxpr)
         identity = (experiment, tuple(self.names), tuple(sorted(grid.traced)))
-        self.mapped = self.program.reused(lambda: _over_devices(compiled), *identity)
+        self.mapped = self.traced.reused(lambda: _over_devices(compiled), *identity)
 
     def width(self) -> int:
         """How many runs each device takes at once."""
-        device = jax.local_devices()[0]
-        if device.platform == "cpu":
-            room, most, parts = CPU_BYTES, CPU_RUNS, CPU_PARTS
+        each = max(MARGIN * self.traced.peak_bytes, 1)
+        if platform.is_accelerator():  # a launch costs the same for any number of runs
+            fits, parts = max(1, platform.device_memory() // 2 // each), jax.device_count()
         else:
-            room = (device.memory_stats() or {}).get("bytes_limit", 8 * CPU_BYTES) // 2
-            most, parts = ACCELERATOR_RUNS, jax.device_count()
-        fits = max(1, min(most, room // max(MARGIN * self.program.peak_bytes, 1)))
+            fits, parts = max(1, min(CPU_RUNS, CPU_BYTES // each)), CPU_PARTS
         rounds = -(-len(self.rows) // (fits * parts))
         return int(from_first_process(np.int32(-(-len(self.rows) // (rounds * parts)))))
 

@@ -11,24 +11,29 @@ import numpy as np
 from jaxhmm.backend.numerics import float_dtype
 from jaxhmm.core.parameters import check_count
 from jaxhmm.evaluation.sweep.table import REPEAT, column_of
+from jaxhmm.inputs.messages import InputError, Option
 
 
-class Group(NamedTuple):
-    """The runs that share their static values, and so one compiled graph."""
+class RunGroup(NamedTuple):
+    """The runs that share their static values, and so one compiled program."""
 
     statics: dict[str, Any]
     rows: np.ndarray  # their places in the table
 
 
-class Grid:
+class SweepGrid:
     """Rows run through the first axis slowest, and through the repeats fastest."""
 
     def __init__(self, axes: Mapping[str, Any] | None, repeats: int) -> None:
         axes = {} if axes is None else axes
         if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
-            raise ValueError('`grid` must map names to lists of values, as in {"stay": [0.9]}.')
+            raise InputError(
+                Option("grid"), ' must map names to lists of values, as in {"stay": [0.9]}.'
+            )
         if REPEAT in axes:
-            raise ValueError(f"The table has its own column {REPEAT!r}; rename that in `grid`.")
+            raise InputError(
+                f"The table has its own column {REPEAT!r}; rename that in ", Option("grid"), "."
+            )
         self.axes = {name: _values(name, values) for name, values in axes.items()}
         self.traced = {
             name: np.array(values, float_dtype())
@@ -40,7 +45,7 @@ class Grid:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[RunGroup]:
         rows = np.arange(len(self)).reshape(self.shape)
         choices: list[Any] = [
             [slice(None)] if name in self.traced else range(len(values))
@@ -49,7 +54,7 @@ class Grid:
         for places in itertools.product(*choices):
             chosen = zip(self.axes.items(), places, strict=True)
             statics = {name: values[at] for (name, values), at in chosen if name not in self.traced}
-            yield Group(statics, rows[places].ravel())
+            yield RunGroup(statics, rows[places].ravel())
 
     def arguments(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The repeat and the traced values of each of `rows`."""
@@ -70,10 +75,14 @@ class Grid:
 def _values(name: str, values: Any) -> list[Any]:
     single = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
     if single or isinstance(values, set | frozenset) or not isinstance(values, Iterable):
-        raise ValueError(f"`grid[{name!r}]` must be a list of values, not {values!r}.")
+        raise InputError(
+            f"The entry {name!r} of ", Option("grid"), f" must be a list of values, not {values!r}."
+        )
     given = list(np.asarray(values) if hasattr(values, "__array__") else values)
     if not given:
-        raise ValueError(f"`grid[{name!r}]` is empty; give it at least one value.")
+        raise InputError(
+            f"The entry {name!r} of ", Option("grid"), " is empty; give it at least one value."
+        )
     return [value.item() if _is_plain_scalar(value) else value for value in given]
 
 

@@ -13,10 +13,11 @@ from jaxtyping import Array
 from jaxhmm.backend.numerics import float_dtype
 from jaxhmm.backend.progress import progress
 from jaxhmm.core.parameters import check_count
-from jaxhmm.evaluation.sweep.batches import Graph, from_first_process
-from jaxhmm.evaluation.sweep.folder import Folder
-from jaxhmm.evaluation.sweep.grid import Grid
+from jaxhmm.evaluation.sweep.batches import CompiledExperiment, from_first_process
+from jaxhmm.evaluation.sweep.folder import Shapes, SweepFolder
+from jaxhmm.evaluation.sweep.grid import SweepGrid
 from jaxhmm.evaluation.sweep.table import REPEAT, Table
+from jaxhmm.inputs.messages import InputError, Option
 
 
 def sweep(
@@ -30,34 +31,49 @@ def sweep(
 ) -> Table:
     """Run `experiment(key, **point)` at each point of `grid`, `repeats` times.
 
-    Repeat r gets `fold_in(key, r)` at every point. Float values are traced; each choice of the
-    others compiles once. `out` is a folder that keeps finished batches, for the same call to
-    resume from. `batch_size` is how many runs one device takes at once.
+    Args:
+        experiment: A traceable function that returns a dictionary of arrays.
+        grid: Names and their lists of values. Floats are traced; each choice of the other values
+            compiles once.
+        repeats: How many runs each point gets.
+        key: Repeat r gets `fold_in(key, r)` at every point. The default is `jax.random.key(0)`.
+        out: A folder that keeps finished batches, for the same call to resume from.
+        batch_size: How many runs one device takes at once. The default fits its memory.
+
+    Returns:
+        A row for each run: the grid's values, `repeat`, then the results.
+
+    Examples:
+        >>> def experiment(key, scale):
+        ...     return {"draw": scale * jax.random.normal(key)}
+        >>> table = jh.sweep(experiment, {"scale": [1.0, 2.0]}, repeats=3)
+        >>> list(table), len(table["draw"]), len(table.summary()["draw_se"])
+        (['scale', 'repeat', 'draw'], 6, 2)
     """
-    runs, seed = Grid(grid, repeats), _seed(key)
+    runs, seed = SweepGrid(grid, repeats), _seed(key)
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    graphs = [Graph(experiment, runs, group, seed) for group in runs.groups()]
-    _check_names(graphs, runs)
-    results, folder = _Results(graphs, len(runs)), None
+    programs = [CompiledExperiment(experiment, runs, group, seed) for group in runs.groups()]
+    _check_names(programs, runs)
+    results, folder = _Results(programs, len(runs)), None
     if out is not None:
         with _failing_together():
             if jax.process_index() == 0:
-                folder = Folder(out, _identity(graphs, runs, seed))
-                for rows, found in folder.batches():
+                folder = SweepFolder(out, _identity(programs, runs, seed))
+                for rows, found in folder.batches(results.shapes_of):
                     results.add(rows, found)
         results.share()
     with progress("Sweeping", len(runs)) as report:
-        for graph in graphs:
-            waiting = graph.rows[~results.done[graph.rows]]
-            width = min(batch_size, len(graph.rows)) if batch_size else graph.width()
+        for program in programs:
+            waiting = program.rows[~results.done[program.rows]]
+            width = min(batch_size, len(program.rows)) if batch_size else program.width()
             for start in range(0, len(waiting), size := width * jax.device_count()):
                 report(results.count)
                 rows = waiting[start : start + size]
-                results.add(rows, found := graph.run(rows, width))
+                results.add(rows, found := program.run(rows, width))
                 if folder is not None:
                     folder.keep(rows, found)
-    return Table(runs.columns() | {name: results.column(name) for name in graphs[0].names})
+    return Table(runs.columns() | {name: results.column(name) for name in programs[0].names})
 
 
 def _seed(key: Any) -> np.ndarray:
@@ -69,32 +85,34 @@ def _seed(key: Any) -> np.ndarray:
     except (AttributeError, TypeError):
         data = None
     if data is None or typed.ndim:
-        raise ValueError("`key` must be one JAX random key, as in `jax.random.key(0)`.")
+        raise InputError(Option("key"), " must be one JAX random key, as in `jax.random.key(0)`.")
     return data if data.shape == (2,) else np.asarray(jax.random.bits(typed, (2,), np.uint32))
 
 
-def _check_names(graphs: list[Graph], grid: Grid) -> None:
-    names = set(graphs[0].names)
+def _check_names(programs: list[CompiledExperiment], grid: SweepGrid) -> None:
+    names = set(programs[0].names)
     if not names:
         raise ValueError('The experiment must return its results, as in {"error": error}.')
     if taken := names & {REPEAT, *grid.axes}:
         raise ValueError(f"The table already has a column {min(taken)!r}; rename that result.")
-    for graph in graphs:
-        if different := names.symmetric_difference(graph.names):
+    for program in programs:
+        if different := names.symmetric_difference(program.names):
             raise ValueError(
                 f"The experiment returns {min(different)!r} at some grid points only; "
                 "return NaN at the others."
             )
 
 
-def _identity(graphs: list[Graph], grid: Grid, seed: np.ndarray) -> dict[str, Any]:
+def _identity(
+    programs: list[CompiledExperiment], grid: SweepGrid, seed: np.ndarray
+) -> dict[str, Any]:
     def plain(name: str, values: list[Any]) -> list[Any]:
         if name in grid.traced:
             return [str(value.tolist()) for value in grid.traced[name]]
         # Any other object shows in the digest, by what the experiment does with it.
         return [repr(v) if isinstance(v, str | int | float | None) else "..." for v in values]
 
-    work = repr([(graph.program.digest, sorted(graph.names)) for graph in graphs])
+    work = repr([(program.traced.digest, sorted(program.names)) for program in programs])
     return {
         "precision": float_dtype().name,
         "grid": [[name, plain(name, values)] for name, values in grid.axes.items()],
@@ -117,21 +135,28 @@ def _failing_together() -> Iterator[None]:
 
 
 class _Results:
-    """Each graph's results so far. Their shapes may differ from graph to graph."""
+    """Each program's results so far. Their shapes may differ from program to program."""
 
-    def __init__(self, graphs: list[Graph], length: int) -> None:
-        self.graphs, self.done, self.count = graphs, np.zeros(length, bool), 0
+    def __init__(self, programs: list[CompiledExperiment], length: int) -> None:
+        self.programs, self.done, self.count = programs, np.zeros(length, bool), 0
         self.owner = np.empty(length, np.int32)
-        for number, graph in enumerate(graphs):
-            self.owner[graph.rows] = number
+        for number, program in enumerate(programs):
+            self.owner[program.rows] = number
         self.found = [
             {name: np.zeros((len(g.rows), *s.shape), s.dtype) for name, s in g.shapes.items()}
-            for g in graphs
+            for g in programs
         ]
+
+    def shapes_of(self, rows: np.ndarray) -> Shapes:
+        """Of one run's results. `rows` must be runs of one program that are still to do."""
+        known = len(rows) and rows.min() >= 0 and rows.max() < len(self.done)
+        if not known or np.ptp(self.owner[rows]) or self.done[rows].any():
+            raise ValueError("These rows are no batch of this sweep.")
+        return self.programs[self.owner[rows[0]]].shapes
 
     def add(self, rows: np.ndarray, found: dict[str, np.ndarray]) -> None:
         number = self.owner[rows[0]]
-        places = np.searchsorted(self.graphs[number].rows, rows)
+        places = np.searchsorted(self.programs[number].rows, rows)
         for name, array in self.found[number].items():
             array[places] = found[name]
         self.done[rows] = True
@@ -145,6 +170,6 @@ class _Results:
         if len({part.shape for part in parts}) > 1:
             parts = [np.fromiter(part, object, len(part)) for part in parts]
         column = np.empty((len(self.done), *parts[0].shape[1:]), np.result_type(*parts))
-        for graph, part in zip(self.graphs, parts, strict=True):
-            column[graph.rows] = part
+        for program, part in zip(self.programs, parts, strict=True):
+            column[program.rows] = part
         return column

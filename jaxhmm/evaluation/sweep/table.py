@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxhmm.backend.tables import aligned
+
 REPEAT = "repeat"
 PRINTED_ROWS = 60
 
@@ -16,15 +18,18 @@ class Table(dict[str, np.ndarray]):
         """One row for each grid point: each result's mean over the repeats, and its `_se`.
 
         A NaN in any repeat makes the mean NaN, so that a failed run is not overlooked.
+
+        Returns:
+            The grid's columns, then each result and, with several repeats, its standard error.
         """
         names = list(self)
         place, repeats = names.index(REPEAT), int(self[REPEAT][-1]) + 1
         summary = Table({name: self[name][::repeats] for name in names[:place]})
         for name in names[place + 1 :]:
             points = [np.stack(runs) if runs.dtype == object else runs for runs in self._runs(name)]
-            summary[name] = column_of([runs.mean(0, dtype=float) for runs in points])
+            summary[name] = column_of([_widened(runs).mean(0) for runs in points])
             if repeats > 1:
-                spreads = [runs.std(0, dtype=float, ddof=1) for runs in points]
+                spreads = [_widened(runs).std(0, ddof=1) for runs in points]
                 summary[f"{name}_se"] = column_of(spreads) / np.sqrt(repeats)
         return summary
 
@@ -34,9 +39,8 @@ class Table(dict[str, np.ndarray]):
     def __repr__(self) -> str:
         length = len(next(iter(self.values()), ()))
         shown = range(length if length <= PRINTED_ROWS else 10)
-        cells = [[name, *(_text(column[row]) for row in shown)] for name, column in self.items()]
-        cells = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
-        lines = ["  ".join(row) for row in zip(*cells, strict=True)]
+        rows = ([_text(column[row]) for column in self.values()] for row in shown)
+        lines = aligned([list(self), *rows], left=0)
         return "\n".join(lines + [f"... {length:,} rows in all"] * (len(shown) < length))
 
 
@@ -46,6 +50,10 @@ def column_of(values: Sequence[Any]) -> np.ndarray:
     if len(kinds) == 1 and isinstance(values[0], int | float | str | np.generic | np.ndarray):
         return np.array(values)
     return np.fromiter(values, object, len(values))
+
+
+def _widened(runs: np.ndarray) -> np.ndarray:
+    return runs.astype(complex if np.iscomplexobj(runs) else float)
 
 
 def _text(value: Any) -> str:

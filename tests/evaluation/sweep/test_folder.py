@@ -1,10 +1,12 @@
+import chex
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import jaxhmm as jh
-from jaxhmm.evaluation.sweep.batches import Graph
+from jaxhmm.evaluation.sweep.batches import CompiledExperiment
 
 
 def shifted(shift, data=(1.0, 2.0), talks=False):
@@ -26,9 +28,9 @@ def contents(folder):
 
 @pytest.fixture
 def computed(monkeypatch):
-    rows_run, run = [], Graph.run
+    rows_run, run = [], CompiledExperiment.run
     monkeypatch.setattr(
-        Graph, "run", lambda g, rows, w: (rows_run.extend(rows), run(g, rows, w))[1]
+        CompiledExperiment, "run", lambda g, rows, w: (rows_run.extend(rows), run(g, rows, w))[1]
     )
     return rows_run
 
@@ -70,12 +72,55 @@ def test_a_different_sweep_is_refused_and_the_folder_kept(tmp_path, change, part
     assert contents(tmp_path) == before
 
 
-def test_damaged_files_are_named(tmp_path):
+def test_a_batch_with_any_bit_flipped_or_cut_short_is_done_again_in_silence(
+    tmp_path, computed, capsys
+):
+    arguments = USUAL | {"grid": {"scale": [1.0], "size": [1]}, "repeats": 4, "batch_size": 2}
+    first = jh.sweep(**arguments, out=tmp_path)
+    batch = max(tmp_path.glob("runs-*"))
+    whole = batch.read_bytes()
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]
+        for at in range(0, len(whole), 3)
+    ]
+    for damaged in [*flipped, b"", whole[:-1]]:
+        batch.write_bytes(damaged)
+        computed.clear()
+        again = jh.sweep(**arguments, out=tmp_path)
+        chex.assert_trees_all_equal(dict(again), dict(first))
+        assert computed in ([], [2, 3])  # a flip in the header may change nothing that is read
+    assert batch.read_bytes() == whole
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "float16", "complex64", "int4"])
+def test_results_of_any_type_resume(tmp_path, computed, dtype):
+    def experiment(key):
+        draws = (3 * jax.random.normal(key, (3,))).astype(dtype)
+        return {"all": draws, "one": draws[0], "none": draws[:0]}
+
+    first = jh.sweep(experiment, repeats=2, out=tmp_path)
+    computed.clear()
+    again = jh.sweep(experiment, repeats=2, out=tmp_path)
+    chex.assert_trees_all_equal_shapes_and_dtypes(dict(again), dict(first))
+    assert (again["all"].tobytes(), computed) == (first["all"].tobytes(), [])
+    assert again.summary()["one"] == pytest.approx(first["one"].astype("complex64").mean())
+
+
+def test_batches_without_a_checksum_as_version_0_1_wrote_them_resume(tmp_path, computed):
+    first = jh.sweep(**USUAL, out=tmp_path)
+    for batch in tmp_path.glob("runs-*"):
+        arrays = safetensors.numpy.load_file(batch)
+        del arrays["sha256"]
+        safetensors.numpy.save_file(arrays, batch)
+    computed.clear()
+    chex.assert_trees_all_equal(dict(jh.sweep(**USUAL, out=tmp_path)), dict(first))
+    assert not computed
+
+
+def test_a_folder_that_is_no_sweep_s_is_refused(tmp_path):
     jh.sweep(**USUAL, out=tmp_path)
     batch = min(tmp_path.glob("runs-*"))
-    batch.write_bytes(batch.read_bytes()[:-1])
-    with pytest.raises(ValueError, match=f"{batch.name}' is damaged"):
-        jh.sweep(**USUAL, out=tmp_path)
     with pytest.raises(ValueError, match="is a file"):
         jh.sweep(**USUAL, out=batch)
     (tmp_path / "sweep.json").unlink()

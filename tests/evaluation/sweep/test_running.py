@@ -2,6 +2,7 @@ import io
 import logging
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxhmm as jh
-from jaxhmm.backend import progress
+from jaxhmm.backend import platform, progress
 from jaxhmm.evaluation.sweep import batches
 
 KEY = jax.random.key(3)
@@ -98,7 +99,7 @@ def test_choices_that_differ_only_in_a_callback_are_kept_apart():
 
 
 def test_large_runs_go_in_batches_that_fit_in_memory(monkeypatch):
-    needed, run = [], batches.Graph.run
+    needed, run = [], batches.CompiledExperiment.run
 
     def measured(graph, rows, width):
         compiled = graph.mapped.lower(graph.seed, *graph.grid.arguments(rows)).compile()
@@ -106,9 +107,30 @@ def test_large_runs_go_in_batches_that_fit_in_memory(monkeypatch):
         return run(graph, rows, width)
 
     monkeypatch.setattr(batches, "CPU_BYTES", 2**20)
-    monkeypatch.setattr(batches.Graph, "run", measured)
+    monkeypatch.setattr(batches.CompiledExperiment, "run", measured)
     jh.sweep(lambda key: jnp.sort(jax.random.uniform(key, (4096,)))[7], repeats=800)
     assert 2**17 < max(needed) <= 2**20
+
+
+def test_an_accelerator_takes_as_many_runs_at_once_as_its_memory_holds(monkeypatch):
+    needed, run = [], batches.CompiledExperiment.run
+
+    def measured(program, rows, width):
+        compiled = program.mapped.lower(program.seed, *program.grid.arguments(rows)).compile()
+        needed.append(compiled.memory_analysis().temp_size_in_bytes)
+        return run(program, rows, width)
+
+    @chex.assert_max_traces(n=2)  # once for each sweep, however many batches it has
+    def experiment(key):
+        return jnp.sort(jax.random.uniform(key, (16,)))[7]
+
+    monkeypatch.setattr(batches.CompiledExperiment, "run", measured)
+    with platform.as_accelerator():
+        whole = jh.sweep(experiment, repeats=70_000)
+        assert len(needed) == 1
+        monkeypatch.setattr(platform, "device_memory", lambda: 2**23)
+        assert_array_equal(jh.sweep(experiment, repeats=70_000)["value"], whole["value"])
+    assert 2**19 < max(needed[1:]) <= 2**22 < needed[0]
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_file_none(monkeypatch, capsys):

@@ -1,1 +1,0 @@
-"""What the command sets for its own process."""

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 from jaxhmm.cli.interrupts import INTERRUPTED, stop_on_signals
 from jaxhmm.cli.messages import in_command_terms, say
-from jaxhmm.cli.process.cache import keep_programs
 
 BAD_INPUT = 2
 
@@ -20,7 +19,6 @@ def main() -> NoReturn:
     """Set the process up, and run the command in `sys.argv`."""
     # JAX reads this when it is imported, which `--help` and most refusals never do.
     os.environ["JAX_ENABLE_X64"] = "1"
-    keep_programs()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -13,7 +13,10 @@ from jaxhmm.inputs.messages import InputError, Message, Option, Place
 def test_arguments_become_options_and_other_text_is_left_alone():
     parts = "Too few rows in ", Option("y"), " for ", Option("n_regimes", 5), "; pass "
     parts += Option("switching", ("level", "ar")), " or ", Option("pool", False), ", not `order`."
-    expected = "Too few rows in the data for --regimes 5; pass --switching level,ar or --each, not `order`."
+    expected = (
+        "Too few rows in the data for --regimes 5; pass --switching level,ar or --each, "
+        "not `order`."
+    )
     assert in_command_terms(InputError(*parts)) == expected
     assert in_command_terms(UserWarning(Message(*parts))) == expected
 

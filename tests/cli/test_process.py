@@ -13,9 +13,7 @@ import pytest
 from support.command import jaxhmm, known_model
 
 import jaxhmm as jh
-from jaxhmm.backend import traces
 from jaxhmm.cli import app, run
-from jaxhmm.cli.process.cache import keep_programs
 
 COMMAND = [sys.executable, "-m", "jaxhmm"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -24,7 +22,7 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subproce
 @pytest.fixture
 def environment(tmp_path_factory):
     own = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    return own | {"XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp() / "cache")}
+    return own | {"JAXHMM_CACHE": str(tmp_path_factory.getbasetemp() / "cache")}
 
 
 def test_help_imports_neither_jax_nor_a_table_library(environment):
@@ -58,7 +56,7 @@ def test_a_live_stream_answers_in_float64_and_ends_quietly(frame, environment, e
             print(second, end="", file=process.stdin, flush=True)
         assert process.wait(60) == (130 if ending == "interrupt" else 0)
         assert process.stderr.read() == "Columns: time 'date'; signals 'y'.\n"
-    assert any(Path(environment["XDG_CACHE_HOME"], "jaxhmm").iterdir())
+    assert any(Path(environment["JAXHMM_CACHE"]).iterdir())
 
 
 ENDLESS_COMMAND = """
@@ -86,17 +84,6 @@ def test_ctrl_c_ends_a_compiled_loop_that_would_never_return(environment):
             assert (process.wait(60), process.stderr.read()) == (130, "")
         finally:
             process.kill()
-
-
-@pytest.mark.parametrize(("mode", "used"), [(0o700, 1), (0o755, 1), (0o770, 0), (0o1777, 0)])
-def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch, capsys, mode, used):
-    (tmp_path / "jaxhmm").mkdir()
-    (tmp_path / "jaxhmm").chmod(mode)
-    monkeypatch.setattr(traces, "folder", None)
-    with mock.patch.dict(os.environ, {"XDG_CACHE_HOME": str(tmp_path)}, clear=True):
-        keep_programs()
-        assert ("JAX_COMPILATION_CACHE_DIR" in os.environ) == bool(traces.folder) == used
-    assert ("other users" in capsys.readouterr().err) != used
 
 
 SETTINGS = """

@@ -297,7 +297,12 @@ def test_a_period_in_parquet_is_dated_by_its_start_as_in_pandas(tmp_path, freque
 
 def test_parquet_may_hold_an_offset_and_columns_of_any_type(tmp_path):
     index = pd.date_range("2024-01-01T09:00+05:30", periods=2, freq="h")
-    others = {"blob": [b"\xff", b""], "list": [[1], []], "none": None, "bin": pd.cut([1, 2], 2)}
+    others = {
+        "blob": [b"\xff", b""],
+        "list": [[1], []],
+        "none": None,
+        "bin": pd.interval_range(0, 2),
+    }
     pd.DataFrame({"y": [1.5, 4]} | others, index).to_parquet(tmp_path / "a.parquet")
     data = read_path(tmp_path / "a.parquet")
     assert (data.recipe.signals, data.times.to_list()) == (("y",), index.to_list())

@@ -94,8 +94,9 @@ class RunningFilter:
         """How many of the first rows an earlier run has filtered."""
         if series.name in self.latest:
             if series.ticks is not None and self.latest[series.name].seen.by_time(series):
+                column = listed(data.recipe.time or ())
                 raise ValueError(
-                    f"{data.source}, line {series.lines[0]}, column {listed(data.recipe.time or ())}"
+                    f"{data.source}, line {series.lines[0]}, column {column}"
                     ": the time repeats or goes back; put the oldest first, or pass --time none."
                 )
             return 0
@@ -109,7 +110,6 @@ class RunningFilter:
         if kind not in (bookmark.axis.kind.split(" or ") if bookmark.axis else [None]):
             raise ValueError("The state's times are of another kind than the data's: check --time.")
         whose = data.source + f" for {series.name!r}" * bool(series.name)
-        count: int | None
         if self.rows == "new":
             return 0
         if kind and (self.rows == "all" or series.name in self._replayed):
@@ -120,12 +120,12 @@ class RunningFilter:
                     f"--rows all needs a file that begins with the {seen.everything.rows:,} rows "
                     f"seen so far, which {whose} is not."
                 )
-        elif (count := seen.count(series, kind, streamed)) is None:
+        elif (found := seen.count(series, kind, streamed)) is None:
             raise ValueError(
                 f"The rows of {whose} have no dates, and may or may not have been filtered: pass "
-                "--rows new if every row is new, or --rows all if they begin with those seen before."
+                "--rows new if every row is new, or --rows all if they include those seen before."
             )
-        elif not (count or streamed) and (not kind or seen.by_time(series)):
+        elif not (count := found) and not streamed and (not kind or seen.by_time(series)):
             say(f"The rows of {whose} have no dates and differ from those seen, so all are new.")
         if count:
             self._replayed.add(series.name)

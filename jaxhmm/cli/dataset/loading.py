@@ -148,8 +148,8 @@ def _alphabets(table: FileTable, recipe: Recipe) -> tuple[tuple[str, ...] | None
     worded = [name for name in recipe.signals if table.kind(table.require(name)) == "text"]
     if worded and (recipe.transform or recipe.standardize or recipe.each == "column"):
         raise ValueError(
-            f"Column {worded[0]!r} holds words, so --transform, --standardize and --each by column cannot "
-            "apply to it."
+            f"Column {worded[0]!r} holds words, so it cannot have --transform, --standardize or "
+            "a model of its own by --each."
         )
     found = [find_classes(table, name, None) if name in worded else None for name in recipe.signals]
     return tuple(found) if worded else ()

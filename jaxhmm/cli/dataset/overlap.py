@@ -97,12 +97,12 @@ class SeenRows:
         assert self.tail is not None
         lone = kind is not None and self.head is None  # an older state has only its last row
         ends = []
-        for end in np.flatnonzero((rows == self.tail[-1]).all(axis=1)) + 1:
+        for end in (np.flatnonzero((rows == self.tail[-1]).all(axis=1)) + 1).tolist():
             start = max(end - len(self.tail), 0)
             if np.array_equal(rows[start:end], self.tail[start - end :]) and (
                 lone or (midway and not start) or _are_distinctive(series.values[start:end])
             ):
-                ends.append(int(end))
+                ends.append(end)
         if ends:
             return ends[0] if len(ends) == 1 else None
         head = rows[:0] if self.head is None else self.head[: len(rows)]

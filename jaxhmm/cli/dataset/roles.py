@@ -38,8 +38,8 @@ def assign_roles(table: FileTable, recipe: Recipe, *, flags: bool = False) -> Re
         free = {name: kind for name, kind in free.items() if name not in (recipe.time or ())}
     if table.reading.time_format and not recipe.time:
         raise ValueError(
-            f"--time-format {table.reading.time_format} has no column to read in {table.reading.source}: "
-            "check it, and name the column with --time."
+            f"--time-format {table.reading.time_format} has no column to read in "
+            f"{table.reading.source}: check it, and name the column with --time."
         )
     if not recipe.signals:
         recipe = replace(recipe, signals=_find_signals(table, free, recipe.sequence, flags))

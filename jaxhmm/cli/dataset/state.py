@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,11 +65,12 @@ class StateFile:
             raise ValueError(f"{path} is not a state that `jaxhmm filter --state` wrote.")
         if metadata["model"] != _fingerprint(saved):
             raise ValueError(
-                f"{path} belongs to another model: name a new state file, and filter the history again."
+                f"{path} belongs to another model: name a new state file, and filter the "
+                "history again."
             )
-        leaves, tree = jax.tree.flatten(jax.tree.map(np.asarray, states))
+        states = jax.tree.map(np.asarray, states)
         bookmarks = {
-            entry["name"]: _bookmark(entry, tree.unflatten(leaf[at] for leaf in leaves), recipe)
+            entry["name"]: _bookmark(entry, jax.tree.map(itemgetter(at), states), recipe)
             for at, entry in enumerate(metadata["sequences"])
         }
         habits = recipe.habits | metadata["habits"]
@@ -123,7 +125,7 @@ def _bookmark(entry: dict[str, Any], state: "State", recipe: Recipe) -> Bookmark
         Checksum(**entry["everything"]),
         Checksum(**entry["last_file"]),
     )
-    past = Past(**arrays | {"matched": int(arrays["matched"])})
+    past = Past(matched=int(arrays.pop("matched")), **arrays)
     return Bookmark(state, past, seen, entry["axis"] and TimeAxis(*entry["axis"]))
 
 

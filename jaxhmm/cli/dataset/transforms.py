@@ -36,7 +36,7 @@ class Past:
         return cls(unknown, unknown, unknown, zeros, zeros, zeros)
 
     def mean_and_sd(self, fitted: dict[str, Any] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The fit's, for one of its sequences; else those so far, NaN until there are two values."""
+        """The fit's, for a sequence of the fit; else those so far, NaN until there are two rows."""
         count = np.where(self.count > 1, self.count, np.nan)
         variance = (self.squares - self.total**2 / count) / (count - 1)
         mean, sd = self.origin + self.total / count, np.sqrt(np.maximum(variance, 0))
@@ -69,8 +69,8 @@ def prepare(
 ) -> tuple[np.ndarray, Past]:
     """The model's input from the rows of the sequence `name`.
 
-    A sequence of the fit is scaled as it was then. Any other is scaled by its own rows: if `causal`,
-    by those up to each row and no later.
+    A sequence of the fit is scaled as it was then. Any other is scaled by its own rows: if
+    `causal`, by those up to each row and no later.
     """
     past = past or Past.empty(raw.shape[1])
     values, held = _changes(raw, recipe.transform, past.held)

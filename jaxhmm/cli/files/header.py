@@ -154,9 +154,10 @@ def data_rows(cells: Cells, header: Header, reading: Reading) -> tuple[Cells, bo
         pl.nth(at).str.contains(r"^\PL") for at in header.valued[:2] if at < cells.grid.width
     ]
     odd = first.str.starts_with("# ") | first.is_in([row[0] or "" for row in header.above])
-    odd = cells.grid.select((odd | ~pl.any_horizontal(False, *figures).fill_null(False)).arg_true())
+    odd |= ~pl.any_horizontal(False, *figures).fill_null(False)
+    unusual = cells.grid.select(odd.arg_true()).to_series()
     kept, titles, end = np.ones(len(lines), bool), dict[int, int](), len(lines)
-    for at, row in zip(odd.to_series(), cells.grid[odd.to_series()].rows(), strict=True):
+    for at, row in zip(unusual, cells.grid[unusual].rows(), strict=True):
         kinds, row, top = _kinds(row, header.valued), _trimmed(row), titles.get(at - 1, at)
         again, comment = row in header.above, (row[0] or "").startswith("# ")
         kept[at] = not (again or comment)

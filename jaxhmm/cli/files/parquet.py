@@ -49,7 +49,7 @@ def _period_starts(periods: pl.Series, frequency: str) -> pl.Series:
     elif unit == "W":
         starts = (counts * 7 + _WEEKDAYS.index(end or "SUN") // 3 - 10).astype("M8[D]")
     elif unit == "B":
-        starts = np.busday_offset("1970-01-01", counts)
+        starts = np.busday_offset(np.datetime64(0, "D"), counts)
     else:
         older = {"min": "m", "T": "m", "H": "h", "S": "s", "L": "ms", "U": "us", "N": "ns"}
         starts = counts.astype(f"M8[{older.get(unit, unit)}]")

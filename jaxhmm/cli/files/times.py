@@ -107,7 +107,9 @@ def from_text(cells: pl.Series, reading: Reading, refuse: Refuse) -> pl.Series:
         if _strptime(cells[:1], form).count() and not (times := _strptime(cells, form)).has_nulls():
             return times
     if kind_of(cells[0], cells.name) == "clock":
-        return (_microseconds(cells, refuse)[0] % DAY * 1000).cast(pl.Time)
+        times = (_microseconds(cells, refuse)[0] % DAY * 1000).cast(pl.Time)
+        if ":" in cells[0] or not times.has_nulls():  # or 31.01.24 is a date after all
+            return times
     days, clocks = cells.str.extract_groups(_DATE_THEN_CLOCK).struct.unnest()
     dates = _dates(days, reading, refuse)
     if not clocks.count():

@@ -93,6 +93,7 @@ SAME = {
     "a second table with no blank line": CLEAN + f"Annual,,\n{HEADER}\n2023,1,2\n",
     "a second table with other names": CLEAN + "\nstatistic,low,high,n\nrange,1,2,4\n",
     "a second table of later days": CLEAN + f"\nForecasts\n{HEADER}\n2024-01-15,1,2\n",
+    "a second table under a numbered title": CLEAN + f"2. By year\n{HEADER}\n2023,1,2\n",
     "padded quotes": CLEAN.replace("1200", ' "1,200" '),
     "a remark of two lines": HEADER + ",note\n" + BODY.replace("\n", ',"a,\n""b"""\n'),
     "thousands as K": CLEAN.replace("1200", "1.20K").replace("13000", "0.013M"),
@@ -366,6 +367,10 @@ def test_real_downloads_are_read_rightly(
     values = data.series[0].values
     assert (values.shape, np.isnan(values).sum(), data.times[-1]) == (shape, missing, last_time)
     np.testing.assert_allclose(values[[0, -1], data.recipe.signals.index(column)], ends, rtol=1e-6)
+
+
+def test_a_note_above_the_header_names_no_column(read):
+    assert read("From Smith, Inc.\n\n,y,z\n202401,1.5,2\n202402,4,1\n").times.name == "date"
 
 
 def test_the_manual_s_example_is_read_as_it_says(tmp_path, capsys):

@@ -21,6 +21,7 @@ _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/%°].*|[mkµu]?[smgVAWN]|[kM]?(Hz|Pa)|deg.?|ppm|percent|USD|EUR"
 )
 _DIRTY = re.compile(r"(\w+ |[<>~≈] ?)?-?\d+[.,]\d+\D?")
+_FIGURE = r"^\W{0,2}\d\S*( \d.*)?$"  # a quick sign that a row is data
 _SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|summe|average|mean)\b:?")
 
 
@@ -79,7 +80,8 @@ def find_header(cells: Cells, reading: Reading, wanted: Sequence[str]) -> Header
         reading.note(f"Taking names from line {named} and data from line {first} on.")
     names = list(rows[row][: cells.widths[row]])
     names = [None, *names] if _has_row_names(names, rows[start:]) else names
-    whole = _complete(names, rows[:row][-1:], rows[row + 1 : start])
+    groups = rows[:row][-1:] if cells.lines[row] - cells.lines[row - 1] == 1 else []
+    whole = _complete(names, groups, rows[row + 1 : start])
     return Header(whole, start, list(map(_trimmed, rows[:start])), valued)
 
 
@@ -151,7 +153,7 @@ def data_rows(cells: Cells, header: Header, reading: Reading) -> tuple[Cells, bo
     """
     first, lines = pl.nth(0).fill_null(""), cells.lines
     figures = [
-        pl.nth(at).str.contains(r"^\PL") for at in header.valued[:2] if at < cells.grid.width
+        pl.nth(at).str.contains(_FIGURE) for at in header.valued[:2] if at < cells.grid.width
     ]
     odd = first.str.starts_with("# ") | first.is_in([row[0] or "" for row in header.above])
     odd |= ~pl.any_horizontal(False, *figures).fill_null(False)
@@ -170,7 +172,7 @@ def data_rows(cells: Cells, header: Header, reading: Reading) -> tuple[Cells, bo
             if top < at or (kept[at] and lines[at] > lines[at - 1] + 1):
                 reading.note(f"Skipping a second table or notes, from line {lines[end := top]} on.")
                 break
-        elif kept[at] and len(row) == 1 and _kind(row[0]) == "w":
+        elif kept[at] and sum(map(bool, row)) == 1 and "w" in _kind(row[0]) + kinds:
             titles[at] = top
     return cells[slice(end) if kept.all() else np.flatnonzero(kept[:end])], end < len(lines)
 

@@ -5,6 +5,7 @@ import logging
 from functools import cache
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +39,7 @@ def assert_same_answer(example, probs, expected):
 def test_probabilities_sum_to_one_and_terms_to_the_likelihood(example):
     model, y, result = filtered(example)
     for probs in (result.probs, model.smooth(y).probs):
-        assert probs.shape == (len(y), model.n_regimes)
+        chex.assert_shape(probs, (len(y), model.n_regimes))
         assert_allclose(probs.sum(-1), 1, atol=1e-5)
     assert_allclose(result.log_predictive.sum(), result.log_likelihood, rtol=1e-5)
     assert_allclose(model.log_likelihood(y), result.log_likelihood, rtol=1e-5)
@@ -52,6 +53,7 @@ def test_stepping_equals_filtering(example):
         state, probs = model.step(state, row)
         stepped.append(probs)
     assert_allclose(np.array(stepped), result.probs, atol=1e-4)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, result.state, model.init())
 
 
 def test_scan_takes_step_as_it_is(example):

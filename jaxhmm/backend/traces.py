@@ -10,7 +10,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from jax.tree_util import PyTreeDef
 from jaxhmm.backend import fingerprints, store, xla
 from jaxhmm.backend.numerics import is_traced, is_tracing
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 MOST_IN_MEMORY = 512  # programs of one function
@@ -35,58 +34,73 @@ class Executable(NamedTuple):
 
 def kept(
     n_static: int, effort: Callable[..., xla.Effort] = lambda *_: ()
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+) -> Callable[[Callable[..., Result]], "Kept[Result]"]:
     """`jax.jit` as a decorator, with the first `n_static` arguments static.
 
     An outermost call is compiled with the options `effort(*arguments)`, and kept on disk unless
     its arguments hold a user's class or function. Arguments are positional. The function must
     depend only on them, on this package's source and on JAX's settings.
     """
+    return lambda function: Kept(function, n_static, effort)
 
-    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @functools.cache
-        def jitted(chosen: xla.Effort) -> Callable:
-            options = xla.compiler_options(chosen)
-            return jax.jit(function, static_argnums=range(n_static), compiler_options=options)
 
-        by_call: dict[tuple, Executable | xla.Effort] = {}
-        by_name: dict[str, Executable] = {}  # NumPy and JAX arrays share a program
+class Kept(Generic[Result]):
+    """A function that `kept` has decorated."""
 
-        def find(arguments: tuple, leaves: list, structure: PyTreeDef) -> Executable | xla.Effort:
-            chosen, statics = effort(*arguments), arguments[:n_static]
-            if (folder := store.folder()) is None or not _is_plain(leaves):
-                return chosen
-            types = [repr(jax.typeof(leaf)) for leaf in leaves]
-            place = (function.__module__, function.__qualname__)
-            if (name := fingerprints.of(place, statics, structure, types, chosen)) is None:
-                return chosen
-            if (found := by_name.get(name) or _load(folder, name)) is None:
-                found = _compile(function, statics, structure, leaves, chosen)
-                _save(folder, name, found)
-            return _remembered(by_name, name, found)
+    def __init__(self, function: Callable[..., Result], n_static: int, effort: Callable) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.n_static, self.effort = function, n_static, effort
+        self._jitted = functools.cache(self._jit)
+        self._by_call: dict[tuple, Executable | xla.Effort] = {}
+        self._by_name: dict[str, Executable] = {}  # NumPy and JAX arrays share a program
 
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Result:
-            if is_tracing():  # only an outermost `jit` may have options
-                return jitted(())(*arguments)
-            leaves, structure = jax.tree_util.tree_flatten(arguments[n_static:])
-            key = (arguments[:n_static], structure, xla.call_settings(), *map(_kind, leaves))
-            if (found := by_call.get(key)) is None:
-                found = _remembered(by_call, key, find(arguments, leaves, structure))
-            if isinstance(found, Executable):
-                return found.result.unflatten(found.compiled(*leaves))
-            return jitted(found)(*arguments)
+    def __call__(self, *arguments: Any) -> Result:
+        if is_tracing():  # only an outermost `jit` may have options
+            return self._jitted(())(*arguments)
+        leaves, structure = jax.tree_util.tree_flatten(arguments[self.n_static :])
+        key = (arguments[: self.n_static], structure, xla.call_settings(), *map(_kind, leaves))
+        if (found := self._by_call.get(key)) is None:
+            found = _remembered(self._by_call, key, self._find(arguments))
+        if isinstance(found, Executable):
+            return found.result.unflatten(found.compiled(*leaves))
+        return self._jitted(found)(*arguments)
 
-        return call  # type: ignore[return-value]
+    def specialised(self, *arguments: Any) -> Callable[..., list]:
+        """The function from leaves to leaves, for arguments of just these types and settings."""
+        if isinstance(found := self._find(arguments), Executable):
+            return found.compiled
+        statics, jitted = arguments[: self.n_static], self._jitted(found)
+        structure = jax.tree.structure(arguments[self.n_static :])
+        jitted.eval_shape(*arguments)  # type: ignore[attr-defined]  # so that refusals come now
+        return lambda *leaves: jax.tree.leaves(jitted(*statics, *structure.unflatten(leaves)))
 
-    return decorate
+    def _jit(self, effort: xla.Effort) -> Callable:
+        options, statics = xla.compiler_options(effort), range(self.n_static)
+        return jax.jit(self.function, static_argnums=statics, compiler_options=options)
+
+    def _find(self, arguments: tuple) -> Executable | xla.Effort:
+        """The executable, loaded or made and saved; or else the options for a plain `jit`."""
+        effort, statics = self.effort(*arguments), arguments[: self.n_static]
+        leaves, structure = jax.tree.flatten(arguments[self.n_static :])
+        if (folder := store.folder()) is None or not _is_plain(leaves):
+            return effort
+        types = [repr(jax.typeof(leaf)) for leaf in leaves]
+        place = (self.function.__module__, self.function.__qualname__)
+        if (name := fingerprints.of(place, statics, structure, types, effort)) is None:
+            return effort
+        if (found := self._by_name.get(name) or _load(folder, name)) is None:
+            found = _compile(self.function, statics, structure, leaves, effort)
+            _save(folder, name, found)
+        return _remembered(self._by_name, name, found)
 
 
 def _kind(leaf: Any) -> tuple:
     """All that a program assumes of an argument."""
-    if type(leaf) is np.ndarray:
+    if (kind := type(leaf)) is np.ndarray:
         return leaf.shape, leaf.dtype
-    return type(leaf), jax.typeof(leaf), getattr(leaf, "sharding", None)
+    if hasattr(kind, "aval") and not issubclass(kind, jax.core.Tracer):
+        return leaf.aval, leaf.sharding
+    return kind, jax.typeof(leaf), getattr(leaf, "sharding", None)
 
 
 def _remembered(table: dict, key: object, value: Result) -> Result:

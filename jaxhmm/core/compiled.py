@@ -64,12 +64,13 @@ class Plan:
         shapes = (self.structure, self.constants, self.batch_shape, self.sizes)
         self._identity = (*shapes, self.hint, self.valid)
         self._hash = hash(self._identity)
+        self.streams: dict[tuple, Any] = {}  # this one model's compiled steps
 
     def __hash__(self) -> int:
         return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hash": None}  # a hash differs from one process to the next
+        return vars(self) | {"_hash": None, "streams": {}}  # which differ between processes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _hash=hash(state["_identity"]))
@@ -160,11 +161,12 @@ def _checked(
     if terms.ndim and padded:
         terms = jnp.where(jnp.arange(len(terms)) < length, terms, 0)
     total = jnp.sum(terms)
-    if terms.ndim:
+    short = rows.y.size <= checks.QUICK_SCREEN
+    if terms.ndim and not short:
         broken = ~jnp.isfinite(total)
         impossible = if_any_on_cpu(broken, lambda: jnp.any(terms == -jnp.inf), lambda: broken)
     else:
-        impossible = total == -jnp.inf
+        impossible = jnp.any(terms == -jnp.inf)
     unresolved = checks.count_unresolved(state.unresolved, rows, length, engine.noise(), engine)
     screened = checks.screen(
         rows,
@@ -180,14 +182,14 @@ def _checked(
     if valid is not True:  # as a factor, so that the gradient is NaN too, and not zero
         total *= jnp.where(valid, 1, np.nan).astype(total.dtype)
     total = jnp.where(status == checks.Status.IMPOSSIBLE.value, -jnp.inf, blank_if(failed, total))
-    blank = blank_in_place if len(rows.y) > 1 else blank_if
+    blank = blank_if if short else blank_in_place
     probs, extras = jax.tree.map(partial(blank, failed), (probs, extras or {}))
     after = None if belief is None else State(belief, status, unresolved)
     per_row: Any = terms if terms.ndim else None
     return Posterior(probs, total, per_row, status, after, extras, plan.names.regime_names)
 
 
-def _effort(plan: Plan, task: Task, arrays: Any, state: Any, rows: Rows, *_: Any) -> xla.Effort:
+def effort_for(plan: Plan, rows: Rows) -> xla.Effort:
     sizes = plan.sizes
     if not sizes.light:
         return xla.UNSPLIT if sizes.small_steps and rows.y.ndim <= 2 else xla.WIDE
@@ -195,7 +197,7 @@ def _effort(plan: Plan, task: Task, arrays: Any, state: Any, rows: Rows, *_: Any
     return xla.effort_for(work, split=rows.y.ndim <= 2)
 
 
-@traces.kept(2, _effort)
+@traces.kept(2, lambda plan, task, arrays, state, rows, *_: effort_for(plan, rows))
 def run(
     plan: Plan,
     task: Task,
@@ -230,7 +232,7 @@ def _step_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: 
     return engine.step(belief, jax.tree.map(lambda array: array[0], rows))
 
 
-@traces.kept(1)
+@traces.kept(1, lambda plan, arrays, state, row: effort_for(plan, row))
 def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
     """Absorb one row of each series."""
     batch = state.status.shape

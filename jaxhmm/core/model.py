@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core import compiled, dispatch, forecasting
+from jaxhmm.core import compiled, dispatch, forecasting, streaming
 from jaxhmm.core.compiled import Plan, Sizes, Task
 from jaxhmm.core.engine import Engine
 from jaxhmm.core.parameters import Block, static
@@ -324,16 +324,15 @@ class Model(Block):
             [0.5 0.5]
         """
         plan, arrays = self.plan()
-        rows = series.read_row(row, exog, covariates, labels, plan.names)
-        dispatch.check_state(state)
-        dispatch.check_side_inputs(rows, plan.sizes, width=False)
-        after, probs = compiled.step(plan, arrays, state, rows)
-        if status := dispatch.failure(after.status):
-            one = Rows(*(None if a is None else np.reshape(a, (1, -1)) for a in rows))
-            one = one._replace(labels=None if labels is None else one.labels[0])
-            data = series.Data([one], False, plan.names)
-            dispatch.raise_for(status, plan, arrays, data, state, None)
-        return after, probs
+        if (
+            type(row) is np.ndarray
+            and row.dtype.kind == "f"
+            and exog is covariates is labels is None
+        ):
+            return streaming.step(plan, arrays, state, Rows(row))
+        return streaming.step(
+            plan, arrays, state, series.read_row(row, exog, covariates, labels, plan.names)
+        )
 
     @overload
     def forecast(

@@ -21,7 +21,8 @@ RESOLUTION = 1 / 64
 UNRESOLVED_ROWS = 3
 # The rows of each call that are looked at, and how many rows a stream remembers.
 TYPICAL_ROWS = 32
-QUICK_SCREEN = 256
+# Up to this many values, a check costs less than the branch that would skip it.
+QUICK_SCREEN = 4096
 # The field in which a block keeps its coefficients of each input.
 COEFFICIENTS = {"exog": "exog", "covariates": "effects"}
 
@@ -99,7 +100,7 @@ def screen(
             jnp.maximum, (jnp.where(flags.any(), code.value, fine) for code, _, flags in faults)
         )
 
-    if rows.y.size < QUICK_SCREEN or any(array is not None for array in rows[1:]):
+    if rows.y.size <= QUICK_SCREEN or any(array is not None for array in rows[1:]):
         return look()
     # A sum is finite only if every value is, and takes no array of flags.
     total = rows.y.sum() if log_likelihood is None else log_likelihood

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jaxhmm.backend import xla
+
 Shape = tuple[int, ...]
 
 
@@ -35,19 +37,25 @@ def on_each_device(function: Callable, operands: list[Any], shapes: list[Shape])
             jax.sharding.reshard(operand, NamedSharding(mesh, spec))
             for operand, spec in zip(operands, specs, strict=True)
         ]
-    if not explicit and not any(axes):  # a caller's `vmap` may hold the axis that is spread
-        return function(*operands)
     whole = PartitionSpec(*axes)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    try:
+    if (explicit or any(axes)) and _can_map(mesh, axes):
+        mapped = jax.shard_map(
+            function, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False
+        )
         return mapped(*operands)
-    except ValueError:
-        # Later JAX refuses an axis that a caller's `vmap` holds, so the compiler is left to it.
-        # An error of `function` itself comes again.
-        if not explicit:
-            return function(*operands)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, out_sharding=whole)(*operands)
+    # A caller's `vmap` may hold the axis that is spread, so the compiler is left to it.
+    if not explicit:
+        return function(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=whole)(*operands)
+
+
+def _can_map(mesh: Any, axes: tuple) -> bool:
+    """From JAX 0.11, `shard_map` needs an axis of its own, and none that a `vmap` holds."""
+    if jax.__version_info__ < (0, 11):
+        return True
+    held = xla.vmapped_mesh_axes()
+    return not (held.issuperset(mesh.axis_names) or held.intersection(jax.tree.leaves(axes)))
 
 
 def _stated_axes(operands: list[Any], shapes: list[Shape], rank: int) -> tuple:

@@ -116,7 +116,7 @@ def _is_plain(leaves: Sequence[object]) -> bool:
         return False
     if jax.process_count() > 1 or not jax.sharding.get_abstract_mesh().empty:
         return False
-    default = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    default = jax.device_put(0).sharding
     return all(leaf.sharding == default for leaf in leaves if isinstance(leaf, jax.Array))
 
 

@@ -62,6 +62,11 @@ def call_settings() -> tuple:
     )
 
 
+def vmapped_mesh_axes() -> frozenset[str]:
+    """The explicit mesh axes that a caller's `vmap` runs over."""
+    return jax._src.core.get_axis_env().explicit_mesh_axis_names if TESTED else frozenset()
+
+
 def one_kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a loop as one kernel, in place of a dispatch for each operation of each step.
 

@@ -43,7 +43,19 @@ RENAMED_FIELDS: dict[str, dict[str, str]] = {}
 
 
 def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = None) -> None:
-    """Write a model or a state, with any JSON `metadata`. The file appears whole or not at all."""
+    """Write a model or a state to a file, which appears whole or not at all.
+
+    Args:
+        path: The file. One that exists is replaced.
+        item: What to save.
+        metadata: Anything that JSON can hold, to keep beside it.
+
+    Examples:
+        >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
+        >>> jh.save("two.model", model)
+        >>> jh.load("two.model").n_regimes
+        2
+    """
     if not isinstance(item, Model | State):
         advice = "; pass its `.model`" if hasattr(item, "model") else ""
         raise ValueError(f"`save` takes a model or a state, not a {type(item).__name__}{advice}.")
@@ -59,10 +71,15 @@ def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = N
         draft.write_bytes(safetensors.numpy.save(arrays, header))
 
 
-def load(path: str | os.PathLike, like: Any = None) -> Any:
+def load(path: str | os.PathLike, like: Block | None = None) -> Model | State:
     """Read a model or a state, in JAX's precision. Loading runs no code from the file.
 
-    A model with your own `Emission` needs `like`: a model or an emission of the same structure.
+    Args:
+        path: A file that `save` wrote, in this release or an earlier one.
+        like: For a model with your own `Emission`: a model or an emission of the same structure.
+
+    Raises:
+        ValueError: The file is damaged, is not jaxhmm's, or is from a later release.
     """
     return load_with_metadata(path, like)[0]
 

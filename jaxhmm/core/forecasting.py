@@ -130,7 +130,7 @@ def _from_state(
     if strict and (failed := dispatch.failure(status)):
         dispatch.raise_for(failed, plan, arrays, Data([future], False, plan.names), state, None)
     probs, mean, variance = jax.tree.map(lambda a: a[..., skipped:, :] if skipped else a, found)
-    simulate = _Paths(plan, future.y.ndim, skipped, arrays, state, future, key)
+    simulate = _Simulator(plan, future.y.ndim, skipped, arrays, state, future, key)
     return Forecast(
         probs, mean, variance, status, simulate, plan.names.columns, plan.names.regime_names
     )
@@ -141,7 +141,7 @@ def _joined(gap: Any, future: Any) -> Array:
     return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (gap, future)], -2)
 
 
-class _Paths(eqx.Module):
+class _Simulator(eqx.Module):
     """What a `Forecast` needs to simulate its quantiles later."""
 
     plan: Plan = eqx.field(static=True)
@@ -153,7 +153,7 @@ class _Paths(eqx.Module):
     key: Array | None
 
     def __call__(self, levels: Array) -> Array:
-        def simulate(own: "_Paths") -> Array:
+        def simulate(own: "_Simulator") -> Array:
             return _ahead(own.plan, own.arrays, own.state, own.future, own.key, levels)
 
         # A Forecast that came out of `vmap` has more leading axes than it was made with.

@@ -7,7 +7,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxhmm.core import compiled, dispatch, forecasting, streaming
 from jaxhmm.core.compiled import Plan, Sizes, Task
@@ -131,7 +131,7 @@ class Model(Block):
         labels: SideInput = None,
         state: States = None,
         key: Array | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """Read the input and do `task` on each series. Every verb is made of this.
 
         Args:
@@ -397,8 +397,9 @@ class Model(Block):
 
         Examples:
             >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
-            >>> print(np.round(model.forecast([3.8, 4.1], horizon=2).mean[:, 0], 1))
-            [3.6 3.3]
+            >>> ahead = model.forecast([3.8, 4.1], horizon=2)
+            >>> [round(mean, 2) for mean in ahead.mean[:, 0].tolist()]
+            [3.6, 3.28]
         """
         return forecasting.forecast(
             self,

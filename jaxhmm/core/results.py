@@ -7,30 +7,59 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import is_traced, to_float_array
 from jaxhmm.core.parameters import Block, static
 from jaxhmm.inputs import frames, times
+from jaxhmm.inputs.frames import DataFrame
+from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import SeriesLike
 
 
 class State(Block):
-    """All that a model needs to carry on from the last row that it saw."""
+    """All that a model needs to carry on from the last row that it saw. Its size is fixed.
 
-    belief: Any  # the engine's own arrays
+    Args:
+        belief: The engine's own arrays.
+        status: A `Status`. Once a row has failed, all that follow do.
+        unresolved: For each channel, by how many the recent rows that this precision could not
+            resolve outnumber those that it could.
+    """
+
+    belief: PyTree
     status: Int[Array, "..."]
     unresolved: Int[Array, "... channels"]
 
 
 class Posterior(Block):
-    """Regime probabilities for each row. A series that failed has NaN, and `regimes` of -1."""
+    """Regime probabilities for each row. A series that failed has NaN, and `regimes` of -1.
+
+    Args:
+        probs: The probabilities, (..., T, K).
+        log_likelihood: The log density of each series.
+        log_predictive: Each row's term of it, (..., T): its log density given the rows before.
+        status: A `Status` for each series.
+        state: Where `filter`, `step` and `forecast` carry on from.
+        extras: More values for each row, which some engines give. They read as attributes.
+        regime_names: The model's names for the regimes.
+
+    Examples:
+        >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
+        >>> y = pd.Series([0.3, 2.0, 4.2], index=[2021, 2022, 2023])
+        >>> print(model.filter(y).to_frame(like=y).round(1))
+              regime  p_0  p_1
+        2021       0  1.0  0.0
+        2022       0  0.9  0.1
+        2023       1  0.0  1.0
+    """
 
     probs: Float[Array, "... rows regimes"]
     log_likelihood: Float[Array, "..."]
     log_predictive: Float[Array, "... rows"]
     status: Int[Array, "..."]
     state: State | None = None
-    extras: dict[str, Array] = eqx.field(default_factory=dict)  # per row; readable as attributes
+    extras: dict[str, Array] = eqx.field(default_factory=dict)
     regime_names: tuple[str, ...] | None = static(default=None)
 
     def __getattr__(self, name: str) -> Any:
@@ -44,11 +73,16 @@ class Posterior(Block):
         """The most probable regime of each row."""
         return _most_probable(self.probs)
 
-    def to_frame(self, like: Any = None) -> Any:
-        """`regime`, `p_0`, `p_1`, ... as a table with the library and index of `like`."""
+    def to_frame(self, like: SeriesLike | None = None) -> DataFrame:
+        """One series' result as a table with the columns `regime`, `p_0`, `p_1`, ...
+
+        Args:
+            like: The input, whose library and index the table takes. By default, pandas if it is
+                installed.
+        """
         if like is not None and len(like) != self.probs.shape[-2]:
-            raise ValueError(
-                f"`like` has {len(like)} rows, but the result has {self.probs.shape[-2]}."
+            raise InputError(
+                Option("like"), f" has {len(like)} rows, but the result has {self.probs.shape[-2]}."
             )
         columns = regime_columns(self.probs, self.regime_names)
         return frames.write(columns, like, frames.index_of(like))
@@ -63,28 +97,46 @@ class Posterior(Block):
 
 
 class Forecast(Block):
-    """The law of the next rows. `mean` and `variance` are `None` if the model emits no values."""
+    """The distribution of the next H rows.
+
+    Args:
+        probs: The regime probabilities, (..., H, K).
+        mean: Each row's mean, (..., H, D); `None` if the model emits no values.
+        variance: Each row's variance, likewise.
+        status: A `Status` for each series.
+        simulate: What draws the paths for `quantiles`, once they are wanted.
+        columns: The model's names for the channels.
+        regime_names: Its names for the regimes.
+    """
 
     probs: Float[Array, "... horizon regimes"]
     mean: Float[Array, "... horizon channels"] | None
     variance: Float[Array, "... horizon channels"] | None
     status: Int[Array, "..."]
-    simulate: Callable[[Array], Array]  # a pytree; the paths are drawn only if they are wanted
+    simulate: Callable[[Array], Array]  # a pytree
     columns: tuple[str, ...] | None = static(default=None)
     regime_names: tuple[str, ...] | None = static(default=None)
 
     def quantiles(self, q: ArrayLike | list[float]) -> Float[Array, "levels ... horizon channels"]:
-        """Quantiles of each future row, by simulation: within 0.01 in probability."""
+        """Quantiles of each future row, by simulation: within 0.01 in probability.
+
+        Args:
+            q: A level between 0 and 1, or several.
+        """
         if self.mean is None:
             raise ValueError("This model emits no values, so it forecasts only `.probs`.")
         levels = to_float_array(q)
         if not is_traced(levels) and not np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5):
-            raise ValueError(f"Quantile levels lie between 0 and 1, but `q` is {q}.")
+            raise InputError("Quantile levels lie between 0 and 1, but ", Option("q"), f" is {q}.")
         found = jnp.moveaxis(self.simulate(levels.ravel()), -2, 0)
         return found if levels.ndim else found[0]
 
-    def to_frame(self, like: Any = None) -> Any:
-        """One row a step. A regular pandas index of `like`, the past rows, is continued."""
+    def to_frame(self, like: SeriesLike | None = None) -> DataFrame:
+        """One series' forecast as a table, with a row for each step.
+
+        Args:
+            like: The past rows, whose library the table takes. A regular pandas index is continued.
+        """
         columns = regime_columns(self.probs, self.regime_names)
         if self.mean is not None and self.variance is not None:
             mean, sd = np.asarray(self.mean), np.sqrt(np.asarray(self.variance))
@@ -99,7 +151,14 @@ class Forecast(Block):
 
 
 class Fit(Block):
-    """A fitted model. The fits of `pool=False` come as one batch: `fit[i]` is one of them."""
+    """A fitted model. The fits of `pool=False` come as one batch: `fit[i]` is one of them.
+
+    Args:
+        model: The model.
+        log_likelihood: Its log density of the training rows.
+        converged: Whether the search ended at a sound maximum.
+        notices: What to know before trusting the fit, in sentences.
+    """
 
     model: Any
     log_likelihood: Float[Array, "..."]
@@ -127,9 +186,10 @@ class Fit(Block):
 
 
 def _most_probable(probs: Any) -> Any:
-    # On the host where the result lies there anyway: JAX would compile for every new length.
+    # One series is done on the host, since on a device each new length would compile.
     on_host = isinstance(probs, np.ndarray) or (
-        not is_traced(probs) and [device.platform for device in probs.devices()] == ["cpu"]
+        not is_traced(probs)
+        and (probs.ndim == 2 or [device.platform for device in probs.devices()] == ["cpu"])
     )
     xp: Any = np if on_host else jnp
     values = xp.asarray(probs)

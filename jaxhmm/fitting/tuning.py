@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import cast_floats, is_float_array, is_traced
 from jaxhmm.backend.programs import Program
@@ -20,6 +20,7 @@ from jaxhmm.core.unconstrained import Coordinates
 from jaxhmm.emissions.base import Emission
 from jaxhmm.fitting import optimise
 from jaxhmm.fitting.optimise import Descent
+from jaxhmm.inputs.messages import InputError, Option
 
 NOISY_RATE = 0.05
 NEGLIGIBLE = 2.0**-10
@@ -29,38 +30,69 @@ STRETCHES = 50
 
 
 class Tuned(Block):
-    """The result of `tune`."""
+    """The result of `tune`.
 
-    model: Any
-    loss: Float[Array, ""]  # of `model`
-    losses: Float[Array, " steps"]  # before each step; NaN from the step at which a run failed
-    steps: Int[Array, ""]  # fewer than were allowed, if the run converged or failed
+    Args:
+        model: The tuned model.
+        loss: Its loss.
+        losses: The loss before each step; NaN from the step at which a run failed.
+        steps: The steps taken: fewer than were allowed, if the run converged or failed.
+        converged: Whether the default L-BFGS stopped by itself.
+        failed: Whether the loss or its gradient stopped being finite. `model` is then the last
+            good one.
+    """
+
+    model: PyTree
+    loss: Float[Array, ""]
+    losses: Float[Array, " steps"]
+    steps: Int[Array, ""]
     converged: Bool[Array, ""]
-    failed: Bool[Array, ""]  # the loss or its gradient stopped being finite
+    failed: Bool[Array, ""]
 
 
 def tune(
-    model: Any,
+    model: PyTree,
     loss: Callable[..., Array],
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     steps: int = 200,
     trainable: str | Iterable[str] | None = None,
     *,
     key: Array | None = None,
 ) -> Tuned:
-    """Minimise `loss(model)` or, with `key`, `loss(model, key)` with a new key at each step.
+    """Minimise any loss over a model's parameters, which stay inside their constraints.
 
-    `trainable` names parameters by path, as in "emission.sd". `optimizer` is any of optax's; the
-    default is L-BFGS or, with `key`, Adam at a rate that falls from 0.05 to 0.
+    Args:
+        model: A model, or any pytree that holds models and arrays.
+        loss: `loss(model)` returns one number. With `key`, it is called as `loss(model, key)`.
+        optimizer: Any of optax's. The default is L-BFGS or, with `key`, Adam at a rate that falls
+            from 0.05 to 0.
+        steps: The most steps. Each evaluates the loss and its gradient once.
+        trainable: The paths of what may change, as in "chain" or "emission.ar[:, 0]". By default,
+            every parameter.
+        key: For a random loss: the key from which each step gets a new one.
+
+    Returns:
+        The tuned model, with the loss at each step.
+
+    Examples:
+        >>> y = np.array([1.0, 2.0, 6.0])
+        >>> guess = jh.HMM(jh.MarkovChain([[1.0]]), jh.Gaussian([0.0], [1.0]))
+        >>> tuned = jh.tune(guess, lambda model: -model.log_likelihood(y), trainable="emission")
+        >>> round(float(tuned.model.emission.mean[0]), 2)
+        3.0
     """
     steps = check_count("steps", steps)
     if not callable(loss):
-        raise ValueError("`loss` must be a function that takes the model and returns a number.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError("`optimizer` must be made by optax, as in `optax.adam(0.01)`.")
+        raise InputError(
+            Option("loss"), " must be a function that takes the model and returns a number."
+        )
+    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps | None):
+        raise InputError(Option("optimizer"), " must be made by optax, as in `optax.adam(0.01)`.")
     coordinates = Coordinates.trainable(cast_floats(model), trainable)
     if not coordinates.held:
-        raise ValueError("There is nothing to tune; name some parameters in `trainable`.")
+        raise InputError(
+            "There is nothing to tune; name some parameters in ", Option("trainable"), "."
+        )
     program = _traced(loss, coordinates.anchor, key)
     settings = (loss, optimizer, steps, key is not None)
     # Under `jit` even a new constant is traced.
@@ -87,9 +119,10 @@ def _traced(loss: Callable[..., Array], model: Any, key: Array | None) -> Any:
         lambda arrays, *key: loss(eqx.combine(arrays, rest), *key), return_shape=True
     )(arrays, *([] if key is None else [key]))
     if getattr(result, "shape", None) != () or not jnp.issubdtype(result.dtype, jnp.floating):
-        raise ValueError(
-            f"`loss` must return one real number, but returns {eqx.tree_pformat(result)}; "
-            "take the sum or the mean."
+        raise InputError(
+            Option("loss"),
+            f" must return one real number, but returns {eqx.tree_pformat(result)}; "
+            "take the sum or the mean.",
         )
     return program
 
@@ -112,6 +145,8 @@ class _Loop:
         if optimizer is None:
             rate = optax.cosine_decay_schedule(NOISY_RATE, steps)
             optimizer = optax.adam(rate) if noisy else optimise.lbfgs()
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optimizer.gradient_transformation()
         self.optimizer = optimizer
         # Each through a new function, so that JAX's caches never mix two loops up.
         self.begin = eqx.filter_jit(lambda *arguments: self._begin(*arguments))

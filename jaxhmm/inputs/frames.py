@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from jaxhmm.inputs.messages import InputError, Option, Place
 
 # narwhals is imported on use: callers with plain arrays need not wait for it.
 LIBRARIES = ("pandas", "polars")
+
+
+class DataFrame(Protocol):
+    """A pandas or polars DataFrame, whichever the input was."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, key: Any, /) -> Any: ...
+    def __getattr__(self, name: str, /) -> Any: ...
 
 
 def is_table(value: Any) -> bool:
@@ -38,7 +46,7 @@ def _wrap(value: Any) -> Any:
     return nw.from_native(value, eager_only=True, allow_series=True)
 
 
-class Cells(NamedTuple):
+class InputValues(NamedTuple):
     """What an input holds."""
 
     values: Any  # floats; or objects, if there is text
@@ -46,7 +54,7 @@ class Cells(NamedTuple):
     categories: tuple[tuple[int, tuple[str, ...]], ...] = ()  # by channel; empty if unordered
 
 
-def read(value: Any, role: str, wanted: Sequence[str] | None, text: bool = False) -> Cells:
+def read(value: Any, role: str, wanted: Sequence[str] | None, text: bool = False) -> InputValues:
     """A table as a (rows, columns) array, with `wanted` picked by name. `text` allows words."""
     import narwhals as nw
 
@@ -80,7 +88,7 @@ def read(value: Any, role: str, wanted: Sequence[str] | None, text: bool = False
         (position, tuple(map(str, _order(columns[position]) or ())))
         for position in np.flatnonzero(categorical).tolist()
     )
-    return Cells(array, tuple(column.name for column in columns) if named else None, orders)
+    return InputValues(array, tuple(column.name for column in columns) if named else None, orders)
 
 
 def read_numbers(
@@ -123,7 +131,7 @@ def read_values(value: Any) -> tuple[np.ndarray, tuple | None]:
     return values, _order(column)
 
 
-def write(columns: dict[str, np.ndarray], like: Any, index: Any) -> Any:
+def write(columns: dict[str, np.ndarray], like: Any, index: Any) -> DataFrame:
     """A table in the library of `like`; if that is no table, in pandas where it is installed."""
     import narwhals as nw
 

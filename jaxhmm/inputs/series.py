@@ -11,7 +11,7 @@ from jaxhmm.backend.numerics import is_traced
 from jaxhmm.inputs import frames, times
 from jaxhmm.inputs import labels as labelling
 from jaxhmm.inputs import words as wording
-from jaxhmm.inputs.frames import Cells
+from jaxhmm.inputs.frames import InputValues
 from jaxhmm.inputs.messages import InputError, Option, Place
 from jaxhmm.inputs.words import Alphabets
 
@@ -21,6 +21,8 @@ class Shaped(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
 
 
 Value = float | str | None
@@ -273,15 +275,15 @@ def _shared_index(given: tuple, series: int | None) -> Any:
 
 def _cells(
     value: Any, role: str, wanted: tuple[str, ...] | None, alphabets: Alphabets | None = None
-) -> Cells:
+) -> InputValues:
     if value is None and role != "y":
         return _ABSENT
     if frames.is_table(value):
         return frames.read(value, role, wanted, text=role == "y")
-    return Cells(_array(value, role, alphabets))
+    return InputValues(_array(value, role, alphabets))
 
 
-_ABSENT = Cells(None)
+_ABSENT = InputValues(None)
 
 
 def _array(value: Any, role: str, alphabets: Alphabets | None) -> Any:

@@ -203,3 +203,11 @@ def test_it_runs_inside_a_sweep():
 def test_bad_input_is_refused_with_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
         jh.tune(poor(), **{"loss": distance} | options)
+
+
+def test_an_optimiser_that_accumulates_gradients_steps_once_in_each_round():
+    def tuned(optimizer, steps):
+        return jh.tune({"x": jnp.ones(2)}, lambda model: jnp.sum(model["x"] ** 2), optimizer, steps)
+
+    rounds = tuned(optax.MultiSteps(optax.sgd(0.1), 3), 12)
+    assert_allclose(rounds.model["x"], 0.8**4, rtol=1e-5)

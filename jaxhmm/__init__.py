@@ -35,6 +35,11 @@ _HOMES = {
     "fitting.tuning": ("tune",),
     "evaluation.sweep": ("sweep",),
     "evaluation.backtest": ("walk_forward",),
+    "core.unconstrained": ("unconstrained",),
+    "chains.base": ("Chain",),
+    "emissions.product": ("Product",),
+    "emissions.inflated": ("ZeroInflated",),
+    "fitting.hmm.prior": ("Prior",),
     "storage": ("load", "save"),
 }
 _MODULES = ("datasets", "metrics", "plot")
@@ -60,6 +65,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm import datasets as datasets
     from jaxhmm import metrics as metrics
     from jaxhmm import plot as plot
+    from jaxhmm.chains.base import Chain as Chain
     from jaxhmm.chains.covariate import CovariateChain as CovariateChain
     from jaxhmm.chains.durations import SemiMarkovChain as SemiMarkovChain
     from jaxhmm.chains.durations import YuleSimon as YuleSimon
@@ -74,6 +80,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.core.results import Posterior as Posterior
     from jaxhmm.core.results import State as State
     from jaxhmm.core.status import Status as Status
+    from jaxhmm.core.unconstrained import unconstrained as unconstrained
     from jaxhmm.emissions.base import Emission as Emission
     from jaxhmm.emissions.blend import Blend as Blend
     from jaxhmm.emissions.discrete import Categorical as Categorical
@@ -81,14 +88,17 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.emissions.gaussian import Autoregression as Autoregression
     from jaxhmm.emissions.gaussian import Gaussian as Gaussian
     from jaxhmm.emissions.hamilton import HamiltonAutoregression as HamiltonAutoregression
+    from jaxhmm.emissions.inflated import ZeroInflated as ZeroInflated
     from jaxhmm.emissions.logistic import Logistic as Logistic
     from jaxhmm.emissions.mixture import GaussianMixture as GaussianMixture
     from jaxhmm.emissions.precomputed import Precomputed as Precomputed
+    from jaxhmm.emissions.product import Product as Product
     from jaxhmm.evaluation.backtest import walk_forward as walk_forward
     from jaxhmm.evaluation.sweep import sweep as sweep
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
     from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
     from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm
+    from jaxhmm.fitting.hmm.prior import Prior as Prior
     from jaxhmm.fitting.kernel import fit_kernel as fit_kernel
     from jaxhmm.fitting.labelled.fit import fit_labelled as fit_labelled
     from jaxhmm.fitting.tuning import tune as tune

@@ -19,6 +19,7 @@ from jaxhmm.backend.numerics import cast_floats
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, assemble, check_all
 from jaxhmm.core.results import State
+from jaxhmm.emissions import registry
 
 FORMAT_VERSION = 1
 # The only modules that loading imports. A file names classes, never modules.
@@ -26,12 +27,8 @@ BLOCK_MODULES = (
     "chains.markov",
     "chains.covariate",
     "chains.durations",
-    "emissions.gaussian",
-    "emissions.hamilton",
-    "emissions.discrete",
-    "emissions.mixture",
-    "emissions.precomputed",
     "inference.exact.model",
+    *registry.modules(),
     "inference.kernel.model",
     "inference.particle.model",
     "fitting.labelled.fit",

@@ -1,1 +1,1 @@
-"""How regimes move."""
+"""How the regimes follow one another."""

@@ -1,48 +1,139 @@
-"""What every chain gives, and the stationary law of a transition matrix."""
+"""What every chain gives, and the stationary distribution of a transition matrix."""
 
 import abc
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import is_traced, log_sum_exp
 from jaxhmm.chains.graphs import Graph, Paths
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.parameters import Block, check_shape
+from jaxhmm.core.estimation import FEWEST_EVENTS, Estimable, FitContext, Free, share_step, shares
+from jaxhmm.core.parameters import check_shape
+from jaxhmm.core.unconstrained import Masks, Parameter
+from jaxhmm.inputs.series import Names
+from jaxhmm.inputs.units import Units
 
 
-class Chain(Block):
-    """The law of the regimes. A chain in a batch of models has leading axes on every leaf."""
+class Transitions(NamedTuple):
+    """The inputs of a fit's transitions, each column of which has its own weight."""
+
+    covariates: Float[Array, "covariates rows"] | None  # None: one column stands for all
+    real: Bool[Array, " rows"] | None  # which are not padding
+
+
+class Chain(Estimable):
+    """How the regimes follow one another. Subclass it for a chain of your own.
+
+    A subclass declares its parameters, and gives `n_regimes`, `batch_shape`, `log_transitions`,
+    `log_initial` and `renumbered`. In a batch of models every leaf has leading axes.
+    """
 
     @property
     @abc.abstractmethod
-    def n_regimes(self) -> int: ...
+    def n_regimes(self) -> int:
+        """The number of regimes, K."""
 
     @property
     @abc.abstractmethod
-    def batch_shape(self) -> tuple[int, ...]: ...
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of every leaf, if this chain is part of a batch of models."""
 
     @property
     def n_covariates(self) -> int:
+        """The number of columns of `covariates` that it takes."""
         return 0
 
     def graph(self) -> Graph:
+        """Its hidden states. By default they are the regimes."""
         return Paths(self.n_regimes, 0)
 
     @abc.abstractmethod
     def log_transitions(self, covariates: Float[Array, "covariates rows"] | None) -> Array:
-        """log P(next regime | hidden state): (states, regimes, rows), or one column for all."""
+        """log P(next regime | hidden state), of shape (states, regimes, rows).
+
+        Args:
+            covariates: Those of the rows that the transitions lead into. If `None`, the result
+                has one column, for all rows.
+        """
 
     @abc.abstractmethod
     def log_initial(self, covariates: Float[Array, " covariates"] | None) -> Array:
-        """The log law of row 0's hidden state, given that row's covariates."""
+        """The log distribution of row 0's hidden state.
+
+        Args:
+            covariates: Those of row 0, or `None`.
+        """
 
     @abc.abstractmethod
     def renumbered(self, order: Any) -> Self:
-        """New regime k is old regime `order[k]`."""
+        """The same chain with its regimes in another order.
+
+        Args:
+            order: New regime k is old regime `order[k]`.
+        """
+
+    def log_terms(self, data: Transitions) -> Float[Array, "states regimes rows"]:
+        return self.log_transitions(data.covariates)
+
+    def imaginary_weights(self, data: Transitions, context: FitContext) -> Array:
+        possible = jax.lax.stop_gradient(self.log_terms(data)) > -jnp.inf
+        width = len(possible) // self.n_regimes
+        stays = np.repeat(np.eye(self.n_regimes), width, 0)[..., None]
+        each = context.strength / possible.sum(1, keepdims=True) + context.stickiness * stays
+        share = 1.0 if data.real is None else data.real / jnp.maximum(data.real.sum(), 1)
+        return jnp.where(possible, each * share / width, 0).astype(float)
+
+    def start(self, transition: Float[Array, "regimes regimes"], context: FitContext) -> Self:
+        """A chain of this structure that behaves about as the Markov chain `transition` does."""
+        return self
+
+    def with_first(self, counts: Float[Array, " regimes"], context: FitContext) -> Self:
+        """The M-step of `initial`, given how many series begin in each regime."""
+        initial = getattr(self, "initial", None)
+        if initial is None:
+            return self
+        return self.replace(initial=shares(counts, initial, context.is_held("initial", initial)))
+
+    def precondition_first(self, step: Free, gradient: Free, counts: Array) -> Free:
+        """`step`, with its part for `initial`, of which the transitions say nothing."""
+        if "initial" not in gradient:
+            return step
+        initial = self.initial  # type: ignore[attr-defined]
+        return step | {"initial": share_step(gradient["initial"], counts, initial)}
+
+    def runs_off(self) -> Bool[Array, ""]:
+        """Whether these estimates, in standard units, are on their way to infinity."""
+        return jnp.zeros((), bool)
+
+    def can_centre(self, context: FitContext) -> bool:
+        """Whether `rescaled` keeps what is held when the covariates are centred."""
+        return False
+
+    def rescaled(self, covariates: Units) -> Self | None:
+        """This chain for covariates in other units; `None` if it must keep the data's own."""
+        return None
+
+    def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
+        """Each regime's long-run share and expected duration, at constant covariates."""
+        if not hasattr(self, "stationary"):
+            return None
+        return self.stationary, self.expected_durations  # type: ignore[attr-defined]
+
+    def on_boundary(self, occupancy: np.ndarray) -> Masks:
+        found = super().on_boundary(occupancy)
+        if "initial" in found:  # each series counts once
+            initial = np.asarray(self.initial)  # type: ignore[attr-defined]
+            found["initial"] = (initial > 0) & (initial < FEWEST_EVENTS / 10)
+        return found
+
+    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
+        if path == "transition":
+            return f"P(next is {index[0]})"
+        return "P(first row)" if path == "initial" else super().label(path, item, index, names)
 
     def _each(self, function: Any) -> Array:
         for _ in self.batch_shape:
@@ -50,8 +141,15 @@ class Chain(Block):
         return function(self)
 
 
+def reachable(linked: Bool[np.ndarray, "... regimes regimes"]) -> np.ndarray:
+    """Where paths of one long length lead. (K - 1)^2 + 1 links are enough to tell (Wielandt)."""
+    for _ in range(2 * linked.shape[-1].bit_length()):
+        linked = linked @ linked
+    return linked
+
+
 def check_transition(transition: Array, initial: Array | None) -> None:
-    """Refuse a matrix that is not square, or that has no one stationary law to start from."""
+    """Refuse a matrix that is not square, or that has no one stationary distribution to start from."""
     shape: tuple[int, ...] = getattr(transition, "shape", ())
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"`transition` has shape {shape}, but must be a square matrix.")
@@ -60,14 +158,12 @@ def check_transition(transition: Array, initial: Array | None) -> None:
         return
     if transition.dtype != bool:
         simplex.check("transition", np.asarray(transition))  # the likelier slip comes first
-    reach = (np.asarray(transition) > 0) | np.eye(shape[0], dtype=bool)
-    for _ in range(shape[0].bit_length()):
-        reach = reach @ reach
+    reach = reachable((np.asarray(transition) > 0) | np.eye(shape[0], dtype=bool))
     if not reach.all():
         source, target = np.argwhere(~reach)[0]
         raise ValueError(
             f"The chain is reducible (regime {source} never leads to regime {target}), "
-            "so it needs `initial`, the law of row 0."
+            "so it needs `initial`, the distribution of row 0."
         )
 
 
@@ -75,21 +171,21 @@ def log_stationary(log_transition: Float[Array, "regimes regimes"]) -> Float[Arr
     """By Grassmann-Taksar-Heyman elimination, which never subtracts, so tiny rates are safe."""
     size = len(log_transition)
     if size <= 2:
-        log_law = jnp.stack([log_transition[-1 - k, k] for k in range(size)])
-        return log_law - log_sum_exp(log_law)
+        log_shares = jnp.stack([log_transition[-1 - k, k] for k in range(size)])
+        return log_shares - log_sum_exp(log_shares)
     places = jnp.arange(size)
 
-    def eliminate(moves: Array, last: Array) -> tuple[Array, Array]:
-        leaving = jnp.where(places < last, moves[last], -jnp.inf)
-        visits = jnp.where(places < last, moves[:, last] - log_sum_exp(leaving), -jnp.inf)
-        return log_sum_exp(jnp.stack([moves, visits[:, None] + leaving])), visits
+    def eliminate(logs: Array, last: Array) -> tuple[Array, Array]:
+        leaving = jnp.where(places < last, logs[last], -jnp.inf)
+        visits = jnp.where(places < last, logs[:, last] - log_sum_exp(leaving), -jnp.inf)
+        return log_sum_exp(jnp.stack([logs, visits[:, None] + leaving])), visits
 
-    def restore(log_law: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
-        return jnp.where(places == item[0], log_sum_exp(log_law + item[1]), log_law), None
+    def restore(log_shares: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        return jnp.where(places == item[0], log_sum_exp(log_shares + item[1]), log_shares), None
 
     _, visits = jax.lax.scan(eliminate, log_transition, places[1:], reverse=True)
-    log_law, _ = jax.lax.scan(restore, jnp.zeros_like(log_transition[0]), (places[1:], visits))
-    return log_law - log_sum_exp(log_law)
+    log_shares, _ = jax.lax.scan(restore, jnp.zeros_like(log_transition[0]), (places[1:], visits))
+    return log_shares - log_sum_exp(log_shares)
 
 
 def permuted(value: Array | None, order: Any, axes: int = 1) -> Any:

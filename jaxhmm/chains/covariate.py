@@ -1,34 +1,59 @@
 """Transitions that are driven by covariates (Filardo 1994)."""
 
-from typing import Any, Self
+import math
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxhmm.backend.numerics import einsum, is_traced, log_sum_exp, safe_log, to_float_array
-from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
+from jaxhmm.backend.numerics import einsum, is_traced, log_sum_exp, matmul, safe_log, to_float_array
+from jaxhmm.chains.base import Chain, Transitions, check_transition, log_stationary, permuted
 from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.constraints import log_odds, simplex
-from jaxhmm.core.parameters import check_shape, parameter
+from jaxhmm.core.estimation import FitContext, Free, column_name, solve_information
+from jaxhmm.core.parameters import assemble, check_shape, parameter
+from jaxhmm.core.unconstrained import Masks, Parameter
+from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import Names
+from jaxhmm.inputs.units import Units
+
+LONGEST_STEP = 2.0  # in log-odds, for one Newton step
+SEPARATED = 50.0  # log-odds for each standard deviation of a covariate
+
+
+class _Regression(NamedTuple):
+    """The multinomial regression of each regime's transitions, on a constant and the covariates."""
+
+    score: Float[Array, "regimes regimes inputs"]
+    information: Float[Array, "regimes regimes inputs inputs"]
+    visits: Float[Array, " regimes"]
 
 
 class CovariateChain(Chain):
-    """The move from regime i into row t has the law softmax(intercept[i] + effects[i] @ x[t]).
+    """From regime i, row t's regime has the probabilities softmax(intercept[i] + effects[i] x[t]).
 
-    `intercept` is (K, K), with -inf for a move that never happens, and `effects` is (K, K, C).
-    Without `initial`, row 0 has the stationary law of its own matrix.
+    Args:
+        intercept: (K, K) log-odds, with -inf for a transition that never happens.
+        effects: (K, K, C), each transition's coefficients of the covariates.
+        initial: (K,), the distribution of row 0. By default it is the stationary one at that
+            row's covariates or, if one of those is missing, uniform.
     """
 
     intercept: Any = parameter(log_odds)
-    effects: Any = parameter()
+    effects: Any = parameter(role="slope")
     initial: Any = parameter(simplex, default=None)
 
     def __check_init__(self) -> None:
         size = self.intercept.shape[:1]
-        check_shape("intercept", self.intercept, "the log-odds of each move", (size or (2,)) * 2)
+        check_shape(
+            "intercept", self.intercept, "the log-odds of each transition", (size or (2,)) * 2
+        )
         shape = (*size, *size, self.effects.shape[2] if self.effects.ndim > 2 else 1)
-        check_shape("effects", self.effects, "each move's coefficients of the covariates", shape)
+        check_shape(
+            "effects", self.effects, "each transition's coefficients of the covariates", shape
+        )
         traced = is_traced(self.intercept)
         check_transition(self.intercept if traced else np.isfinite(self.intercept), self.initial)
 
@@ -44,12 +69,30 @@ class CovariateChain(Chain):
     def batch_shape(self) -> tuple[int, ...]:
         return self.intercept.shape[:-2]
 
-    def at(self, covariates: Any) -> MarkovChain:
-        """The chain while the covariates stay at one value: read its law and durations."""
-        log_transitions = self.log_transitions(to_float_array(covariates).reshape(-1, 1))
-        return MarkovChain(jnp.exp(log_transitions[..., 0]), self.initial)
+    def at(self, covariates: ArrayLike) -> MarkovChain:
+        """The chain while the covariates stay at one value: read its `stationary` and durations.
+
+        Args:
+            covariates: One value, (C,), or a grid of them, (..., C), which gives a batch of
+                chains. With one covariate, a grid may also be (N,).
+        """
+        grid, width = to_float_array(covariates), self.n_covariates
+        if width == 1 and grid.shape[-1:] != (1,):
+            grid = grid[..., None]
+        if grid.shape[-1:] != (width,):
+            raise InputError(
+                Option("covariates"),
+                f" has shape {grid.shape}, but the chain takes {width} on the last axis.",
+            )
+        logits = self.intercept + einsum("...ijc,...c->...ij", self.effects, grid)
+        initial = self.initial
+        if initial is not None:
+            initial = jnp.broadcast_to(initial, logits.shape[:-1])
+        return assemble(MarkovChain, {"transition": jax.nn.softmax(logits), "initial": initial})
 
     def log_transitions(self, covariates: Array | None) -> Array:
+        assert covariates is not None
+        covariates = jnp.where(jnp.isnan(covariates), 0, covariates)  # only row 0 may lack one
         logits = self.intercept[..., None] + einsum("ijc,ct->ijt", self.effects, covariates)
         return logits - log_sum_exp(logits, 1)[:, None]
 
@@ -57,7 +100,8 @@ class CovariateChain(Chain):
         if self.initial is not None:
             return safe_log(self.initial)
         assert covariates is not None
-        return log_stationary(self.log_transitions(covariates[:, None])[..., 0])
+        stationary = log_stationary(self.log_transitions(covariates[:, None])[..., 0])
+        return jnp.where(jnp.isnan(covariates).any(), -math.log(self.n_regimes), stationary)
 
     def renumbered(self, order: Any) -> Self:
         return self.replace(
@@ -65,3 +109,78 @@ class CovariateChain(Chain):
             effects=permuted(self.effects, order, 2),
             initial=permuted(self.initial, order),
         )
+
+    def reference_entries(self) -> Masks:
+        staying = np.eye(self.n_regimes, dtype=bool)
+        effects = np.broadcast_to(staying[..., None], self.effects.shape)
+        return {"intercept": staying, "effects": effects}
+
+    @property
+    def uses_em(self) -> bool:
+        return True
+
+    def start(self, transition: Array, context: FitContext) -> Self:
+        odds = jnp.log(transition / transition.diagonal()[:, None])
+        return self.replace(intercept=odds, effects=0 * self.effects)
+
+    def statistics(self, data: Transitions, weights: Array, context: FitContext) -> _Regression:
+        weights = super().statistics(data, weights, context).weights
+        assert data.covariates is not None
+        inputs = jnp.concatenate([jnp.ones_like(data.covariates[:1]), data.covariates])
+        probs = jnp.exp(self.log_transitions(data.covariates))
+        visits = weights.sum(1, keepdims=True)
+        score = einsum("ijt,ct->ijc", weights - visits * probs, inputs)
+        # Each destination by itself. The mean of seen and expected keeps a step short.
+        spread = (weights + visits * probs) / 2 * (1 - probs)
+        information = einsum("ijt,cdt->ijcd", spread, inputs[:, None] * inputs)
+        return _Regression(score, information, visits.sum((1, 2)))
+
+    def expected(self, statistics: _Regression) -> Array:
+        intercept = jnp.where(self.intercept > -jnp.inf, self.intercept, 0)
+        return jnp.sum(statistics.score * _joined(intercept, self.effects))
+
+    def precondition(self, statistics: _Regression, gradient: Free, context: FitContext) -> Free:
+        slope = _joined(gradient["intercept"], gradient["effects"])
+        held = (context.is_held(name, getattr(self, name)) for name in ("intercept", "effects"))
+        free = ~_joined(*held)
+        matrix = statistics.information * (free[..., None] & free[..., None, :])
+        matrix += 1e-6 * jnp.eye(slope.shape[-1])
+        step = solve_information(matrix, (slope * free)[..., None], statistics.visits)[..., 0]
+        return gradient | {"intercept": step[..., 0], "effects": step[..., 1:]}
+
+    def maximise(self, statistics: _Regression, context: FitContext) -> Self:
+        score = {"intercept": statistics.score[..., 0], "effects": statistics.score[..., 1:]}
+        step = self.precondition(statistics, score, context)
+        size = jnp.abs(step["intercept"]) + jnp.abs(step["effects"]).sum(-1)
+        shrink = LONGEST_STEP / jnp.maximum(size, LONGEST_STEP)
+        return self.replace(
+            intercept=self.intercept + shrink * step["intercept"],
+            effects=self.effects + shrink[..., None] * step["effects"],
+        )
+
+    def runs_off(self) -> Array:
+        return jnp.abs(self.effects).max() > SEPARATED
+
+    def can_centre(self, context: FitContext) -> bool:
+        held = context.is_held("intercept", self.intercept)
+        return not (held & ~context.is_held("effects", self.effects).all(-1)).any()
+
+    def rescaled(self, covariates: Units) -> Self:
+        intercept = self.intercept + matmul(self.effects, covariates.centre)
+        return self.replace(intercept=intercept, effects=self.effects * covariates.scale)
+
+    def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
+        assert covariates is not None
+        return self.at(covariates).long_run(None)
+
+    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
+        if path == "intercept":
+            return f"log-odds of next {index[0]}"
+        if path == "effects":
+            covariate = column_name(names.covariate_columns, "covariate", index[1])
+            return f"{covariate} on log-odds of next {index[0]}"
+        return super().label(path, item, index, names)
+
+
+def _joined(intercept: Any, effects: Any) -> Array:
+    return jnp.concatenate([intercept[..., None], effects], -1)

@@ -1,4 +1,4 @@
-"""Semi-Markov chains: how long a regime lasts has a law of its own."""
+"""Semi-Markov chains: how long a regime lasts has a distribution of its own."""
 
 import abc
 from typing import Any, Self
@@ -73,22 +73,27 @@ class DurationChain(Chain):
 
     def log_transitions(self, covariates: Array | None) -> Array:
         leave, stay = (array[..., None] for array in self.hazards())
-        moves = leave * self.destinations()[:, None] + stay * jnp.eye(self.n_regimes)[:, None]
-        return safe_log(moves).reshape(-1, self.n_regimes, 1)
+        probs = leave * self.destinations()[:, None] + stay * jnp.eye(self.n_regimes)[:, None]
+        return safe_log(probs).reshape(-1, self.n_regimes, 1)
 
     def log_initial(self, covariates: Array | None) -> Array:
         if (first := self.first_regime()) is not None:
             return self.graph().entered(safe_log(first))
         runs = log_stationary(safe_log(self.destinations()))
-        log_law = (runs[:, None] + self._log_occupancy()).ravel()
-        return log_law - log_sum_exp(log_law)
+        logs = (runs[:, None] + self._log_occupancy()).ravel()
+        return logs - log_sum_exp(logs)
 
 
 class SemiMarkovChain(DurationChain):
-    """`durations[k, n - 1]` is the probability that regime k lasts n rows; its width is the cap.
+    """Regimes that each last for a number of rows drawn from a table.
 
-    The last column is for the cap or more: from there the regime goes on with probability
-    `tail[k]` at each row (default 0). `transition` gives the next regime, and has a zero diagonal.
+    Args:
+        transition: (K, K), the next regime when one ends. Its diagonal is zero.
+        durations: (K, cap). Entry `[k, n - 1]` is the probability that regime k lasts n rows; the
+            last column is for the cap or more.
+        tail: (K,), the probability of going on at each row past the cap. By default, 0.
+        initial: (K,), the regime that begins at row 0. By default, row 0 falls at a random point
+            of a run.
     """
 
     transition: Any = parameter(simplex)
@@ -134,10 +139,16 @@ class SemiMarkovChain(DurationChain):
 
 
 class YuleSimon(DurationChain):
-    """Ajirak et al. (2024), equation 3: after n rows, regime k ends with chance rho / (rho + n).
+    """Ajirak et al. (2024), equation 3: after n rows, a regime ends at the rate rho / (rho + n).
 
-    Past `cap` rows that chance stays as it is. The next regime follows `transition`, which has a
-    zero diagonal; by default it is any other or, if `ordinal`, a neighbour, all equally likely.
+    Args:
+        rho: (K,). The smaller it is, the longer the regime lasts.
+        transition: (K, K), the next regime when one ends, with a zero diagonal. By default all
+            other regimes are equally likely.
+        initial: (K,), the regime that begins at row 0. By default, row 0 falls at a random point
+            of a run.
+        cap: Past this many rows, the rate of ending stays as it is.
+        ordinal: Whether only a neighbouring regime may follow.
     """
 
     rho: Any = parameter(positive)

@@ -1,4 +1,4 @@
-"""Regimes that move by one transition matrix."""
+"""Regimes that follow one transition matrix."""
 
 from typing import Any, Self
 
@@ -8,11 +8,22 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
 from jaxhmm.core.constraints import simplex
+from jaxhmm.core.estimation import FitContext, Free, Weighted, share_step, shares
 from jaxhmm.core.parameters import parameter
 
 
 class MarkovChain(Chain):
-    """`transition[i, j]` is P(next is j | now i). Row 0's law is `initial`, or else stationary."""
+    """Regimes that follow one transition matrix.
+
+    Args:
+        transition: (K, K). Entry `[i, j]` is P(next is j | now i). Zeros are exact.
+        initial: (K,), the distribution of row 0. By default it is the stationary one.
+
+    Examples:
+        >>> import jaxhmm as jh
+        >>> jh.MarkovChain([[0.75, 0.25], [0.5, 0.5]]).expected_durations
+        Array([4., 2.], dtype=float32)
+    """
 
     transition: Any = parameter(simplex)
     initial: Any = parameter(simplex, default=None)
@@ -51,9 +62,24 @@ class MarkovChain(Chain):
         transition, initial = permuted(self.transition, order, 2), permuted(self.initial, order)
         return self.replace(transition=transition, initial=initial)
 
+    @property
+    def uses_em(self) -> bool:
+        return True
+
+    def start(self, transition: Array, context: FitContext) -> Self:
+        held = context.is_held("transition", transition)
+        return self.replace(transition=shares(transition, self.transition, held))
+
+    def maximise(self, statistics: Weighted, context: FitContext) -> Self:
+        return self.start(statistics.weights[..., 0], context)
+
+    def precondition(self, statistics: Weighted, gradient: Free, context: FitContext) -> Free:
+        step = share_step(gradient["transition"], statistics.weights[..., 0], self.transition)
+        return gradient | {"transition": step}
+
 
 def long_run_shares(transition: Array, initial: Array | None) -> Float[Array, " regimes"]:
-    """The stationary law; of a reducible chain, the one that `initial` leads to."""
+    """The stationary distribution; of a reducible chain, the one that `initial` leads to."""
     if initial is None:
         return jnp.exp(log_stationary(safe_log(transition)))
     # Restarting from `initial` once in 1e60 rows connects the chain and changes no digit.

@@ -1,15 +1,21 @@
 """The sets that parameters live in: how to check a value, and how to move inside the set."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import log_sum_exp, matmul
 
 # Wide enough for probabilities copied from a table with six decimals.
 SUM_TOLERANCE = 1e-5
+# An estimated probability or rate stays above about exp(this), so that what was never seen is not
+# impossible.
+LOWEST_LOG = -30.0
 
 
 class Constraint:
@@ -19,9 +25,18 @@ class Constraint:
     value which they have in `anchor`.
     """
 
+    role: str = "level"  # of a field that declares none
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # of the free coordinates, in a fit
+    is_logarithmic = False  # whether a step of 1 in a free coordinate is large, in any units
+    is_probability = False
+
     def check(self, name: str, value: np.ndarray) -> None:
         if not np.isfinite(value).all():
             raise ValueError(f"`{name}` holds NaN or infinity; give finite numbers.")
+
+    def holds(self, value: Array) -> Bool[Array, "..."]:
+        """`check` for traced values: flags that are all true if the value is in the set."""
+        return jnp.isfinite(value)
 
     def unconstrain(self, value: Array) -> Array:
         return value
@@ -29,16 +44,47 @@ class Constraint:
     def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
         return jnp.where(held, anchor, free)
 
-    def independent(self, value: Array, held: Array) -> Array:
+    def independent(self, value: Any, held: Any) -> Any:
         """Mark as many coordinates as the value has degrees of freedom."""
-        return ~jnp.asarray(held)
+        return ~held
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        """`value` plus and minus `margin`, taken on a scale that keeps both ends in the set."""
+        return value - margin, value + margin
+
+    def decoupled(self) -> "Constraint":
+        """The same set, in the coordinates that suit a fit, which knows the data's units."""
+        return self
+
+
+class Angle(Constraint):
+    """Radians. Any number is allowed, and estimates lie between -pi and pi."""
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        return jnp.where(held, anchor, wrapped(free))
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        if margin >= math.pi:
+            return -math.pi, math.pi
+        return wrapped(value - margin), wrapped(value + margin)
+
+
+def wrapped(radians: Any) -> Any:
+    """The same angle, between -pi and pi."""
+    return (radians + math.pi) % math.tau - math.pi
 
 
 class Positive(Constraint):
+    role = "scale"
+    is_logarithmic = True
+
     def check(self, name: str, value: np.ndarray) -> None:
         super().check(name, value)
         if (value <= 0).any():
             raise ValueError(f"`{name}` must be positive, but holds {value.min():g}.")
+
+    def holds(self, value: Array) -> Array:
+        return (value > 0) & (value < jnp.inf)
 
     def unconstrain(self, value: Array) -> Array:
         return jnp.log(value)
@@ -47,9 +93,15 @@ class Positive(Constraint):
         limit = -np.log(jnp.finfo(free.dtype).tiny) - 1
         return jnp.where(held, anchor, jnp.exp(jnp.clip(free, -limit, limit)))
 
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        factor = math.exp(min(margin / value, 700))
+        return value / factor, value * factor
+
 
 class LogOdds(Constraint):
     """The logs of unnormalised probabilities along the last axis. -inf stays -inf."""
+
+    is_logarithmic = True
 
     def check(self, name: str, value: np.ndarray) -> None:
         if not (value < np.inf).all() or not np.isfinite(value).any(-1).all():
@@ -57,36 +109,71 @@ class LogOdds(Constraint):
                 f"`{name}` may hold -inf, but no NaN, no +inf and no row of only -inf."
             )
 
+    def holds(self, value: Array) -> Array:
+        return (value < jnp.inf) & jnp.isfinite(value).any(-1, keepdims=True)
+
     def unconstrain(self, value: Array) -> Array:
         return jnp.where(value == -np.inf, 0, value)
 
     def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
         return jnp.where(held | (anchor == -np.inf), anchor, free)
 
-    def independent(self, value: Array, held: Array) -> Array:
+    def independent(self, value: Any, held: Any) -> Any:
         return ~held & (value > -np.inf)
 
 
-class Fraction(Constraint):
+class Probability(Constraint):
+    """From 0 to 1. An exact 0 or 1 stays so."""
+
+    # Further from 1 than float32's rounding, or an estimate would become an exact 1.
+    bounds = (LOWEST_LOG, -math.log(np.finfo(np.float32).eps))
+    is_logarithmic = is_probability = True
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        if not ((value >= 0) & (value <= 1)).all():
+            raise ValueError(f"`{name}` must lie between 0 and 1.")
+
+    def holds(self, value: Array) -> Array:
+        return (value >= 0) & (value <= 1)
+
+    def unconstrain(self, value: Array) -> Array:
+        return jax.scipy.special.logit(value).clip(*self.bounds)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        exact = (anchor == 0) | (anchor == 1)
+        return jnp.where(held | exact, anchor, jax.nn.sigmoid(_within(free, *self.bounds)))
+
+    def independent(self, value: Any, held: Any) -> Any:
+        return ~held & (value > 0) & (value < 1)
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        if not 0 < value < 1:
+            return value, value
+        odds = positive.interval(value / (1 - value), margin / (1 - value) ** 2)
+        return 1 - 1 / (1 + odds[0]), 1 - 1 / (1 + odds[1])
+
+
+class Fraction(Probability):
     """At least 0 and below 1. An exact zero stays zero."""
 
     def check(self, name: str, value: np.ndarray) -> None:
         if not ((value >= 0) & (value < 1)).all():
             raise ValueError(f"`{name}` must be at least 0 and below 1.")
 
-    def unconstrain(self, value: Array) -> Array:
-        return jax.scipy.special.logit(jnp.where(value > 0, value, 0.5))
+    def holds(self, value: Array) -> Array:
+        return (value >= 0) & (value < 1)
 
-    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
-        limit = -np.log(np.finfo(np.float32).eps)
-        return jnp.where(held | (anchor == 0), anchor, jax.nn.sigmoid(free.clip(-limit, limit)))
 
-    def independent(self, value: Array, held: Array) -> Array:
-        return ~held & (value > 0)
+def _within(free: Array, lowest: float, highest: float) -> Array:
+    """`clip`, with the whole gradient on a bound itself."""
+    return jnp.where(free < lowest, lowest, jnp.where(free > highest, highest, free))
 
 
 class Simplex(Constraint):
     """Probabilities that sum to 1 along the last axis. Exact zeros stay zero."""
+
+    bounds = (LOWEST_LOG, 4.0)
+    is_logarithmic = is_probability = True
 
     def check(self, name: str, value: np.ndarray) -> None:
         super().check(name, value)
@@ -103,6 +190,9 @@ class Simplex(Constraint):
         row = ", ".join(map(str, wrong[0]))
         raise ValueError(f"Row {row} of `{name}` sums to {sums[*wrong[0]]:.7g}, not 1{advice}")
 
+    def holds(self, value: Array) -> Array:
+        return (value >= 0) & (jnp.abs(value.sum(-1, keepdims=True) - 1) <= SUM_TOLERANCE)
+
     def unconstrain(self, value: Array) -> Array:
         return jnp.log(jnp.where(value > 0, value, 1))
 
@@ -115,21 +205,62 @@ class Simplex(Constraint):
         shares = jnp.exp(jnp.maximum(jnp.where(held, 0, free - total), lowest))
         return jnp.where(held, anchor, jnp.maximum(left_over, 0) * shares)
 
-    def independent(self, value: Array, held: Array) -> Array:
+    def independent(self, value: Any, held: Any) -> Any:
         moving = ~held & (value > 0)
-        largest = jnp.argmax(jnp.where(moving, value, -1), -1, keepdims=True)
-        return moving & (jnp.arange(value.shape[-1]) != largest)
+        largest = (value * moving).argmax(-1, keepdims=True)
+        return moving & (largest != np.arange(value.shape[-1]))
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        return probability.interval(value, margin)
 
 
-class PositiveDefinite(Constraint):
-    """Covariance matrices on the last two axes. A matrix is held whole or not at all.
+class CholeskyFactor(Constraint):
+    """Lower-triangular matrices with a positive diagonal, each held whole or not at all.
 
-    The coordinates are the Cholesky factor's log diagonal and its rows divided by that diagonal,
-    so that a change of units only shifts them.
+    The coordinates are the log diagonal, and the rows divided by the diagonal, so that a change of
+    units only shifts them. With `by_column` the columns are divided instead. That makes them each
+    channel's regression on the channels before it, which stays apart from its noise even where
+    the channels are nearly collinear.
     """
+
+    role = "scale"
+
+    def __init__(self, by_column: bool = False) -> None:
+        self.by_column = by_column
 
     def check(self, name: str, value: np.ndarray) -> None:
         super().check(name, value)
+        if np.triu(value, 1).any() or (np.diagonal(value, axis1=-2, axis2=-1) <= 0).any():
+            raise ValueError(f"`{name}` must be lower triangular, with a positive diagonal.")
+
+    def holds(self, value: Array) -> Array:
+        return jnp.isfinite(value) & (jnp.diagonal(value, axis1=-2, axis2=-1)[..., None] > 0)
+
+    def _divisor(self, matrix: Array) -> Array:
+        return jnp.expand_dims(jnp.diagonal(matrix, axis1=-2, axis2=-1), -1 - self.by_column)
+
+    def _factor(self, free: Array) -> Array:
+        return jnp.exp(self._divisor(free)) * (jnp.tril(free, -1) + jnp.eye(free.shape[-1]))
+
+    def unconstrain(self, value: Array) -> Array:
+        diagonal = self._divisor(value)
+        return jnp.tril(value / diagonal, -1) + jnp.eye(value.shape[-1]) * jnp.log(diagonal)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        return jnp.where(held, anchor, self._factor(free))
+
+    def independent(self, value: Any, held: Any) -> Any:
+        return ~held & np.tri(value.shape[-1], dtype=bool)
+
+    def decoupled(self) -> Constraint:
+        return type(self)(by_column=True)
+
+
+class PositiveDefinite(CholeskyFactor):
+    """Covariance matrices on the last two axes, in the coordinates of their Cholesky factors."""
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        real.check(name, value)
         variances = np.diagonal(value, axis1=-2, axis2=-1).astype(float)
         if (variances > 0).all():
             correlation = value / np.sqrt(variances[..., None] * variances[..., None, :])
@@ -140,22 +271,22 @@ class PositiveDefinite(Constraint):
         raise ValueError(f"`{name}` must be positive definite, but is singular or indefinite.")
 
     def unconstrain(self, value: Array) -> Array:
-        root = linalg.root(value)
-        diagonal = jnp.diagonal(root, axis1=-2, axis2=-1)[..., None]
-        return jnp.tril(root / diagonal, -1) + jnp.eye(value.shape[-1]) * jnp.log(diagonal)
+        whitener = linalg.inverse_root(value)
+        # From the whitener's diagonal, which has its digits when the matrix is nearly singular.
+        diagonal = jnp.eye(value.shape[-1]) / self._divisor(whitener)
+        return super().unconstrain(jnp.tril(matmul(value, whitener.mT), -1) + diagonal)
 
     def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
-        diagonal = jnp.exp(jnp.diagonal(free, axis1=-2, axis2=-1))[..., None]
-        root = diagonal * (jnp.tril(free, -1) + jnp.eye(free.shape[-1]))
+        root = self._factor(free)
         return jnp.where(held, anchor, matmul(root, root.mT))
-
-    def independent(self, value: Array, held: Array) -> Array:
-        return ~held & jnp.tri(value.shape[-1], dtype=bool)
 
 
 real = Constraint()
+angle = Angle()
 positive = Positive()
 log_odds = LogOdds()
+probability = Probability()
 fraction = Fraction()
 simplex = Simplex()
+cholesky_factor = CholeskyFactor()
 positive_definite = PositiveDefinite()

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Any, Self, dataclass_transform
+from typing import Any, Literal, Self, dataclass_transform, get_args
 
 import equinox as eqx
 import jax
@@ -15,11 +15,33 @@ from jaxhmm.core.constraints import Constraint, real
 LARGEST_PRINTED = 64
 
 
-def parameter(constraint: Constraint = real, *, trainable: bool = True, **field: Any) -> Any:
-    """Declare a field that holds a float array inside `constraint`, or `None`.
+Role = Literal["level", "scale", "slope", "lag"]
 
-    With `trainable=False`, `tune` leaves it alone unless it is named.
+
+def parameter(
+    constraint: Constraint = real,
+    *,
+    role: Role | None = None,
+    trainable: bool = True,
+    default: Any = dataclasses.MISSING,
+    kw_only: bool = False,
+) -> Any:
+    """Declare a field of a block that holds a float array, or `None`.
+
+    Args:
+        constraint: The set that its values stay in, such as `jh.positive`.
+        role: What it does, for `switching=`: a `"level"`, a `"scale"` of the noise, a `"slope"`
+            on the regressors (its last axis) or a coefficient of a `"lag"`. By default a positive
+            parameter is a scale, and any other is a level.
+        trainable: Whether fits and `tune` move it. `tune` still does if it is named.
+        default: Its value if the constructor is given none.
+        kw_only: Whether the constructor takes it by name only.
+
+    Returns:
+        A dataclass field.
     """
+    if role not in (None, *get_args(Role)):
+        raise ValueError(f"`role` is {role!r}, but must be one of {get_args(Role)}.")
 
     def convert(value: Any) -> Any:
         try:
@@ -27,8 +49,8 @@ def parameter(constraint: Constraint = real, *, trainable: bool = True, **field:
         except (ValueError, TypeError) as error:
             raise ValueError(f"A parameter must be a regular array of numbers: {error}") from None
 
-    metadata = {"constraint": constraint, "trainable": trainable}
-    return eqx.field(converter=convert, metadata=metadata, **field)
+    metadata = {"constraint": constraint, "role": role, "trainable": trainable}
+    return eqx.field(converter=convert, metadata=metadata, default=default, kw_only=kw_only)
 
 
 def static(**field: Any) -> Any:
@@ -73,7 +95,11 @@ class Block(eqx.Module):
                 field.metadata["constraint"].check(field.name, np.asarray(value))
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. Nothing is converted or checked."""
+        """A copy with some fields changed. Nothing is converted or checked.
+
+        Args:
+            **changes: The new values, by field.
+        """
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if unknown := changes.keys() - values.keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")

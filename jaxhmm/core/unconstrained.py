@@ -2,26 +2,29 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.backend.numerics import is_float_array
-from jaxhmm.core.constraints import Constraint, positive_definite, real
+from jaxhmm.backend.numerics import cast_floats, is_float_array
+from jaxhmm.core.constraints import CholeskyFactor, Constraint, real
+from jaxhmm.core.parameters import Block
 
 Masks = dict[str, Any]
 """For each parameter's path, a boolean array of its shape."""
+
+Tree = TypeVar("Tree")
 
 
 class Parameter(NamedTuple):
     value: Array
     constraint: Constraint
     trainable: bool
+    role: str
 
 
 def _name(path: tuple) -> str:
@@ -32,9 +35,11 @@ def parameters_of(model: Any) -> dict[str, Parameter]:
     """Every float leaf by its path, such as "emission.sd", with what its field declares."""
     found: dict[str, Parameter] = {}
 
-    def visit(node: Any, path: tuple, constraint: Constraint, trainable: bool) -> None:
+    def visit(node: Any, path: tuple, field: Any, trainable: bool) -> None:
         if is_float_array(node):
-            found[_name(path)] = Parameter(node, constraint, trainable)
+            constraint = field.get("constraint", real)
+            role = field.get("role") or constraint.role
+            found[_name(path)] = Parameter(node, constraint, trainable, role)
             return
         fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
         declared = {field.name: field.metadata for field in fields}
@@ -42,10 +47,9 @@ def parameters_of(model: Any) -> dict[str, Parameter]:
         for key, child in children:
             if key:
                 metadata: Any = declared.get(getattr(key[0], "name", ""), {})
-                moves = trainable and metadata.get("trainable", True)
-                visit(child, path + key, metadata.get("constraint", real), moves)
+                visit(child, path + key, metadata, trainable and metadata.get("trainable", True))
 
-    visit(model, (), real, True)
+    visit(model, (), {}, True)
     return found
 
 
@@ -54,8 +58,21 @@ def with_parameters(model: Any, values: dict[str, Any]) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: values.get(_name(path), leaf), model)
 
 
-def entries_named(model: Any, paths: str | Iterable[str]) -> Masks:
-    """Mark what `paths` name: a block, a parameter, or entries as in "emission.ar[:, 0]"."""
+def within(by_path: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """The items whose paths begin with `prefix`, such as "emission.", by the rest of the path."""
+    return {p.removeprefix(prefix): item for p, item in by_path.items() if p.startswith(prefix)}
+
+
+def prefixed(by_path: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A block's items, by their paths in the block that holds it."""
+    return {prefix + path: item for path, item in by_path.items()}
+
+
+def entries_named(model: Any, paths: str | Iterable[str], whole: bool = True) -> Masks:
+    """Mark what `paths` name: a block, a parameter, or entries as in "emission.ar[:, 0]".
+
+    With `whole`, part of a covariance matrix is refused.
+    """
     found = parameters_of(model)
     masks = {name: np.zeros(item.value.shape, bool) for name, item in found.items()}
     for path in [paths] if isinstance(paths, str) else paths:
@@ -72,7 +89,8 @@ def entries_named(model: Any, paths: str | Iterable[str]) -> Masks:
             mask[_parse_index(entry[2])] = True
         except (IndexError, ValueError, TypeError):
             raise ValueError(f"{path!r} is not an entry of shape {mask.shape}.") from None
-        if found[entry[1]].constraint is positive_definite and (mask != mask[..., :1, :1]).any():
+        is_matrix = whole and isinstance(found[entry[1]].constraint, CholeskyFactor)
+        if is_matrix and (mask != mask[..., :1, :1]).any():
             raise ValueError(f"{path!r} is part of a covariance matrix; name whole matrices.")
     return masks
 
@@ -90,22 +108,21 @@ class Coordinates(eqx.Module):
     """The map between a model and a dictionary of unconstrained arrays.
 
     `held` marks the entries that keep their value in `anchor`; a parameter that it does not list
-    stays out of the dictionary. `shared` marks entries that are copies of regime 0's.
+    stays out of the dictionary.
     """
 
     anchor: Any
     held: Masks
-    shared: Masks
 
     @classmethod
-    def of(cls, model: Any, held: Masks, shared: Masks | None = None) -> "Coordinates":
+    def of(cls, model: Any, held: Masks) -> "Coordinates":
         """Move every entry of `model` that `held` does not mark."""
         masks = {
             name: held.get(name, np.zeros(item.value.shape, bool))
             for name, item in parameters_of(model).items()
         }
         moving = {name: mask for name, mask in masks.items() if not mask.all()}
-        return cls(model, moving, shared or {})
+        return cls(model, moving)
 
     @classmethod
     def trainable(cls, model: Any, paths: str | Iterable[str] | None = None) -> "Coordinates":
@@ -116,7 +133,7 @@ class Coordinates(eqx.Module):
 
     def at(self, model: Any) -> "Coordinates":
         """The same coordinates, anchored at another model of the same structure."""
-        return Coordinates(model, self.held, self.shared)
+        return Coordinates(model, self.held)
 
     def free(self) -> dict[str, Array]:
         """The anchor's coordinates."""
@@ -127,17 +144,38 @@ class Coordinates(eqx.Module):
         """The model at `free`. Every constraint holds, whatever the numbers are."""
         found, values = parameters_of(self.anchor), {}
         for name, numbers in free.items():
-            if name in self.shared:
-                numbers = jnp.where(self.shared[name], numbers[:1], numbers)
-            anchor, constraint, _ = found[name]
+            anchor, constraint, *_ = found[name]
             values[name] = constraint.constrain(numbers, anchor, self.held[name])
         return with_parameters(self.anchor, values)
 
-    def independent(self) -> Masks:
-        """Mark one coordinate for each degree of freedom."""
-        found, masks = parameters_of(self.anchor), {}
-        for name, held in self.held.items():
-            masks[name] = found[name].constraint.independent(found[name].value, held)
-            if name in self.shared:
-                masks[name] &= ~jnp.asarray(self.shared[name]).at[0].set(False)
-        return masks
+
+def unconstrained(
+    model: Tree, trainable: str | Iterable[str] | None = None
+) -> tuple[dict[str, Array], Callable[[dict[str, Array]], Tree]]:
+    """A model as unconstrained numbers, for your own optax, numpyro or blackjax loop.
+
+    Args:
+        model: Any model or block.
+        trainable: The parameters that move, by path, such as `"emission.sd"` or
+            `"chain.transition[0]"`. By default, all that are declared trainable.
+
+    Returns:
+        `free`, a dictionary of arrays by path, and `rebuild`, which turns any such dictionary
+        into a valid model. Exact zeros among probabilities stay zero.
+
+    Examples:
+        >>> import jaxhmm as jh
+        >>> free, rebuild = jh.unconstrained(jh.Gaussian(mean=[0, 3], sd=[1, 1]))
+        >>> rebuild({name: value - 5 for name, value in free.items()}).sd > 0
+        Array([ True,  True], dtype=bool)
+    """
+    coordinates = Coordinates.trainable(cast_floats(model), trainable)
+
+    def rebuild(free: dict[str, Array]) -> Tree:
+        return jax.tree.map(
+            lambda node: node.refreshed() if isinstance(node, Block) else node,
+            coordinates.build(free),
+            is_leaf=lambda node: isinstance(node, Block),
+        )
+
+    return coordinates.free(), rebuild

@@ -1,16 +1,23 @@
 """Hamilton's (1989) autoregression, whose rows depend on the regimes of their lags."""
 
 import itertools
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxhmm.backend.numerics import einsum
-from jaxhmm.core.constraints import positive, positive_definite
-from jaxhmm.core.parameters import assemble, parameter
-from jaxhmm.emissions.gaussian import Autoregression, Linear, LinearEmission
+from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite
+from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.parameters import assemble, check_shape, parameter
+from jaxhmm.emissions.base import Blueprint, weighted_moments
+from jaxhmm.emissions.gaussian import Autoregression, blank_ar, check_ar, check_noise
+from jaxhmm.emissions.linear.emission import LinearEmission, blank_noise
+from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.emissions.noise import Noise
+from jaxhmm.emissions.window import Window
 
 MOST_PATHS = 2**16
 
@@ -18,26 +25,35 @@ MOST_PATHS = 2**16
 class HamiltonAutoregression(LinearEmission):
     """y[t] - mean[z[t]] = sum of ar[z[t], lag] (y[t - lag] - mean[z[t - lag]]) + noise.
 
-    Shapes are as in `Autoregression`. It goes with `HMM` only, whose hidden state becomes the
-    last `order + 1` regimes.
+    It goes with `HMM` only, whose hidden state becomes the last `order + 1` regimes.
+
+    Args:
+        mean: (K,), or (K, D) for D channels.
+        ar: (K, p) or (K, p, D, D), lag 1 first.
+        sd: (K,) or (K, D): the noise of independent channels.
+        cov: (K, D, D), in place of `sd`.
+        dof: (K,) or one number, for Student t noise.
+        root: The lower Cholesky factor of `cov`, in place of it.
     """
 
+    takes = frozenset({"order", "form", "covariance"})
+
     mean: Any = parameter()
-    ar: Any = parameter()
+    ar: Any = parameter(role="lag")
     sd: Any = parameter(positive, default=None)
     cov: Any = parameter(positive_definite, default=None)
     dof: Any = parameter(positive, default=None)
+    root: Any = parameter(cholesky_factor, default=None, kw_only=True)
 
     def __check_init__(self) -> None:
-        try:
-            Autoregression.__check_init__(self.uncentred())
-        except ValueError as error:
-            raise ValueError(str(error).replace("`intercept`", "`mean`")) from None
+        regimes, channels = check_noise("mean", self.mean, self.sd, self.cov, self.root)
+        check_ar(self.ar, regimes, channels)
+        check_shape("dof", self.dof, "one for each regime, or one for all", (regimes,), ())
         check_paths(self.n_regimes, self.order)
 
     def uncentred(self) -> Autoregression:
         """The same arrays, read as if `mean` were an intercept."""
-        noise = {"sd": self.sd, "cov": self.cov, "dof": self.dof}
+        noise = {"sd": self.sd, "cov": self.cov, "root": self.root, "dof": self.dof}
         return assemble(
             Autoregression, {"intercept": self.mean, "ar": self.ar, "exog": None} | noise
         )
@@ -62,6 +78,48 @@ class HamiltonAutoregression(LinearEmission):
         intercept = mean[now] - einsum("spij,spj->si", ar[now], mean[paths[:, 1:]])
         noise = Noise(*(None if part is None else jnp.asarray(part)[now] for part in noise))
         return Linear(intercept, ar[now], exog[now], noise)
+
+    def own_form(self) -> Linear:
+        return self.uncentred().linear()
+
+    @classmethod
+    def template(cls, blueprint: Blueprint) -> Self:
+        check_paths(blueprint.n_regimes, blueprint.order)
+        noise = blank_noise(blueprint, blueprint.shape)
+        return cls(np.zeros(blueprint.shape), blank_ar(blueprint), **noise)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"form": "hamilton"}
+
+    @property
+    def uses_em(self) -> bool:
+        return False
+
+    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+        shared = {path: mask for path, mask in context.shared.items() if path != "mean"}
+        context, lagged = context._replace(held={}, shared=shared), self.uncentred()
+        lagged = lagged.start(window, weights, draw, context)
+        lagged = lagged.maximise(lagged.statistics(window, weights, context), context)
+        mean = weighted_moments(window, weights)[0].reshape(self.mean.shape)
+        noise = {self.noise_field: getattr(lagged, self.noise_field)}
+        return self.replace(mean=mean, ar=lagged.ar, **noise)
+
+    def precondition(self, statistics: Any, gradient: Free, context: FitContext) -> Free:
+        def by_regime(sums: Array) -> Array:
+            return sums.reshape(self.n_regimes, -1, *sums.shape[1:]).sum(1)
+
+        sums, lagged = jax.tree.map(by_regime, statistics.sums), self.uncentred()
+        others = {path: slope for path, slope in gradient.items() if path != "mean"}
+        others["intercept"] = jnp.zeros_like(self.mean)
+        context = context._replace(held={})
+        step = lagged.precondition(statistics._replace(sums=sums), others, context)
+        del step["intercept"]
+        variance = self.own_form().noise.scales() ** 2 / (sums.rows[:, None] + 0.5)
+        return step | {"mean": gradient["mean"] * variance.reshape(self.mean.shape)}
+
+    def sort_keys(self) -> tuple[Array, Array, Array]:
+        _, mean, variance = super().sort_keys()
+        return mean, mean, variance
 
 
 def check_paths(regimes: int, order: int) -> None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul, total
-from jaxhmm.emissions import gaps
+from jaxhmm.emissions.linear import gaps
 
 LOG_TWO_PI = math.log(2 * math.pi)
 Residuals = Float[Array, "regimes channels rows"]
@@ -23,6 +23,24 @@ class Noise(NamedTuple):
     sd: Float[Array, "regimes channels"] | None
     cov: Float[Array, "regimes channels channels"] | None = None
     dof: Float[Array, " regimes"] | None = None
+    root: Float[Array, "regimes channels channels"] | None = None  # of `cov`, with more digits
+
+    @classmethod
+    def of(cls, sd: Any, cov: Any, root: Any, dof: Any = None) -> "Noise":
+        return cls(sd, cov if root is None else matmul(root, root.mT), dof, root)
+
+    def whitener(self) -> Float[Array, "regimes channels channels"]:
+        """The inverse of the Cholesky factor of `cov`."""
+        return linalg.inverse_root(self.cov) if self.root is None else _inverse_lower(self.root)
+
+    def factor(self) -> Float[Array, "regimes channels channels"]:
+        return linalg.root(self.cov) if self.root is None else self.root
+
+    def conditional_scales(self) -> Float[Array, "regimes channels"]:
+        """Each channel's scale, given the channels before it."""
+        if self.cov is None:
+            return self.scales()
+        return 1 / jnp.diagonal(self.whitener(), axis1=1, axis2=2)
 
     def scales(self) -> Float[Array, "regimes channels"]:
         if self.cov is None:
@@ -44,7 +62,7 @@ class Noise(NamedTuple):
         if self.cov is None or channels == 1:
             whitener, log_scale = 1 / self.scales(), jnp.log(self.scales())
         else:
-            whitener = linalg.inverse_root(self.cov)
+            whitener = self.whitener()
             log_scale = -linalg.log_diagonal(whitener)
         if self.dof is None:
             return Density(self, whitener, log_scale, None)
@@ -59,7 +77,7 @@ class Noise(NamedTuple):
         if self.cov is None:
             draw = draw * self.scales()[regime]
         else:
-            draw = matmul(linalg.root(self.cov)[regime], draw)
+            draw = matmul(self.factor()[regime], draw)
         if self.dof is None:
             return draw
         half = self.dof[regime] / 2
@@ -84,8 +102,10 @@ class Density(NamedTuple):
     constants: Float[Array, "observed regimes"] | None  # of Student's t
 
     def log(self, residuals: Residuals, observed: Observed) -> Float[Array, "regimes rows"]:
-        distance, log_scale = self.distances(residuals, observed)
-        count = total(observed.astype(residuals.dtype))
+        return self.log_at(*self.distances(residuals, observed), observed)
+
+    def log_at(self, distance: Array, log_scale: Any, observed: Observed) -> Array:
+        count = total(observed.astype(distance.dtype))
         if self.noise.dof is None or self.constants is None:
             return -0.5 * distance - (log_scale + 0.5 * LOG_TWO_PI * count)
         dof, counts = self.noise.dof[:, None], jnp.arange(1, len(observed) + 1)[:, None, None]
@@ -128,9 +148,21 @@ class Density(NamedTuple):
 
         def partial_rows() -> tuple[Array, Array]:
             found = gaps.fill(self.whitener, residuals, missing, weights)
-            return residuals + found.residuals, found.doubt
+            return residuals + found.residuals, found.covariance
 
         return gaps.branch(missing, partial_rows, lambda: (residuals, jnp.zeros_like(cov)))
+
+
+def _inverse_lower(matrix: Array) -> Array:
+    """By forward substitution."""
+    identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+    def substitute(inverse: Array, place: Array) -> tuple[Array, None]:
+        row = matrix[:, place, None]
+        found = (identity[place] - matmul(row, inverse)) / row[..., place, None]
+        return inverse + identity[place, :, None] * found, None
+
+    return jax.lax.scan(substitute, jnp.zeros_like(matrix), jnp.arange(len(identity)))[0]
 
 
 def _over_channels(terms: Residuals) -> Float[Array, "regimes rows"]:

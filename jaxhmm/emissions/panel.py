@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.gaussian import Linear, LinearEmission, Scorer
+from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.form import Linear, Scorer
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
 

@@ -1,32 +1,23 @@
 """Each series' model, as it is fitted again and again on a moving window."""
 
-import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxhmm import metrics
-from jaxhmm.backend import threads, traces
 from jaxhmm.backend.numerics import (
-    cast_floats,
-    float_dtype,
-    map_in_batches,
     where_flagged,
-    widest_floats,
 )
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.unconstrained import Coordinates, parameters_of
-from jaxhmm.emissions.discrete import Categorical
-from jaxhmm.fitting.hmm import degeneracy
-from jaxhmm.fitting.hmm import outliers as traps
-from jaxhmm.fitting.hmm.fit import FITS_A_CORE, effort_for, fit_hmm
-from jaxhmm.fitting.hmm.search import Recipe, search
+from jaxhmm.core.unconstrained import parameters_of, with_parameters
+from jaxhmm.fitting.hmm.fit import fit_hmm
+from jaxhmm.fitting.hmm.prior import Prior
+from jaxhmm.fitting.hmm.search import degeneracy
 from jaxhmm.inputs.series import Rows
 
 TOGETHER = 32
@@ -67,14 +58,14 @@ class Refitter:
     def __init__(self, first: Span, options: dict[str, Any]) -> None:
         fit = _fit(first, options)
         self.plan, arrays = fit.model.plan()
-        self.models = Models.of(arrays, fit.log_likelihood, fit.fault, fit.occupancy)
-        self.emission = fit.model.member(0).emission
-        self.recipe = dataclasses.replace(fit.recipe, sort_by=None, whole_rows=False)
-        self.renumbers = fit.recipe.sort_by is not None
-        # Later rows must not change the sizes that the first fit read off its own.
-        self.options = options | {"n_regimes": fit.model.n_regimes}
-        if isinstance(fit.model.emission, Categorical):
-            self.options["n_symbols"] = fit.model.emission.probs.shape[-1]
+        self.models = Models.of(arrays, fit.log_likelihood, fit.grade, fit.occupancy)
+        self.renumbers = fit.spec.sort_by is not None
+        # Later rows must not change the structure that the first fit read off its own.
+        kept = {"switching", "fixed", "tied", "prior", "max_iter", "tol"} & options.keys()
+        self.kept = {"prior": Prior(0)} | {name: options[name] for name in kept}
+        self.kept["fixed"] = fit.spec.restrictions.fixed
+        self.options = self.kept | {"family": fit.model.member(0).emission}
+        self.options["initial"] = "stationary" if fit.model.chain.initial is None else "free"
 
     @property
     def usable(self) -> np.ndarray:
@@ -89,13 +80,8 @@ class Refitter:
 
         The `searching` series also climb from the best of many starts on the `recent` rows.
         """
-        light_tails = traps.has_light_tails(self.emission)
-        training = self._without_outliers(training, traps.OVERWHELMING, light_tails)
         found = self._climb(self.models.arrays, training)
         sound = self._is_sound(found)
-        if (fewer := self._without_outliers(training, traps.GROSS, ~sound)) is not training:
-            training, found = fewer, self._climb(self.models.arrays, fewer)
-            sound = self._is_sound(found)
         if searching.any():
             rival = self._climb(_fit(recent, self.options).model.plan()[1], training)
             better = rival.log_likelihood > found.log_likelihood + WORTH_CHANGING
@@ -108,24 +94,18 @@ class Refitter:
         self.models = where_flagged(sound, found, self.models)
         return sound
 
-    def _without_outliers(self, span: Span, weight: float, which: Any) -> Span:
-        """`span` with the outliers of some series missing. They are judged on `span` alone."""
-        if not (traps.can_collapse(self.emission) and np.any(which)):
-            return span
-        rows = jax.tree.map(lambda array: array[:, None], span.rows)
-        flags = traps.outliers(rows, self.emission.order, weight)[:, 0]
-        flags &= np.reshape(which, (-1, 1, 1))
-        return span._replace(rows=traps.without(span.rows, flags)) if flags.any() else span
-
     def _is_sound(self, found: Models) -> np.ndarray:
         return (found.fault < degeneracy.COLLAPSED) & (_grade(found) <= _grade(self.models))
 
     def _climb(self, arrays: list[Any], training: Span) -> Models:
-        precision = float_dtype()
-        with widest_floats():
-            climb = partial(_climb, self.plan, self.recipe, precision)
-            most = len(training.lengths) // FITS_A_CORE
-            return Models.of(*threads.spread(climb, (arrays, *training), most))
+        model = self.plan.model(arrays)
+        least, raised = LEAST_ROWS / training.lengths.max(), {}
+        for path, (value, constraint, *_) in parameters_of(model).items():
+            if constraint is simplex and not any(path in name for name in self.kept["fixed"]):
+                value = np.where(value > 0, np.maximum(value, least), value)
+                raised[path] = value / value.sum(-1, keepdims=True)
+        fit = _fit(training, self.kept | {"start": with_parameters(model, raised)})
+        return Models.of(fit.model.plan()[1], fit.log_likelihood, fit.grade, fit.occupancy)
 
     def _compared(self, rival: Models, training: Span) -> tuple[Models, np.ndarray]:
         """`rival` numbered as the model in use is, and whether it predicts typical rows better.
@@ -147,7 +127,7 @@ class Refitter:
 
 def _grade(models: Models) -> np.ndarray:
     """A stuck channel is the data's doing, so it does not count against a fit."""
-    return np.maximum(models.fault, degeneracy.STUCK_CHANNEL)
+    return np.maximum(models.fault, degeneracy.SOUND)
 
 
 def _fit(span: Span, options: dict[str, Any]) -> Any:
@@ -161,25 +141,3 @@ def _renumbered(plan: Plan, arrays: list[Array], order: Array) -> list[Array]:
     return jax.vmap(lambda own, order: plan.arrays_of(plan.model(own).renumbered(order)))(
         arrays, order
     )
-
-
-@traces.kept(3, lambda *given: effort_for(given[4]))
-def _climb(
-    plan: Plan, recipe: Recipe, precision: np.dtype, arrays: list[Any], rows: Rows, lengths: Array
-) -> tuple:
-    def one(item: tuple[list[Array], Rows, Array]) -> tuple:
-        own, rows, length = item
-        start = _off_the_boundary(plan.model(own), recipe, LEAST_ROWS / jnp.maximum(length, 1))
-        found = search(recipe, start, jax.tree.map(lambda a: a[None], rows), length[None], None)
-        fitted = [array.astype(precision) for array in plan.arrays_of(found.model)]
-        return fitted, found.log_likelihood, found.fault, found.occupancy
-
-    return map_in_batches(one, (cast_floats(arrays), compiled.as_floats(rows), lengths), TOGETHER)
-
-
-def _off_the_boundary(model: Any, recipe: Recipe, least: Array) -> Any:
-    """`model` with its estimated probabilities raised to `least`. Zeros and fixed ones stay."""
-    coordinates = Coordinates.of(model, *recipe.restrictions.masks(model))
-    found, free = parameters_of(model), coordinates.free()
-    paths = [path for path in free if found[path].constraint is simplex]
-    return coordinates.build({path: jnp.maximum(free[path], jnp.log(least)) for path in paths})

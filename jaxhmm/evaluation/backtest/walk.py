@@ -13,7 +13,7 @@ from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior
 from jaxhmm.core.status import Status
 from jaxhmm.evaluation.backtest.refits import Refitter, Span
-from jaxhmm.fitting.hmm import degeneracy
+from jaxhmm.fitting.hmm.search import degeneracy
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import BLANK, Data, Names
 
@@ -96,7 +96,7 @@ class _Walk:
             start, live = max(0, now - self.window), (self.lengths > now) & (self.status == 0)
             if now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
-                poor = ~sound | (refitter.models.fault >= degeneracy.FEW_ROWS)
+                poor = ~sound | (refitter.models.fault >= degeneracy.THIN)
                 wait = np.where(poor, opening // 4, np.minimum(searched_at, self.window))
                 searching = live & (now - searched_at >= wait) & (options.get("start") is None)
                 training, recent = self.span(start, now, size), self.span(now - opening, now)

@@ -2,41 +2,65 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from jaxhmm.backend.tables import aligned
 from jaxhmm.core.parameters import check_count
-from jaxhmm.fitting.hmm import outliers as traps
+from jaxhmm.emissions.base import Emission
+from jaxhmm.fitting.hmm import outliers
 from jaxhmm.fitting.hmm.diagnosis import CannotSupport
-from jaxhmm.fitting.hmm.fit import fit_hmm
+from jaxhmm.fitting.hmm.fit import fit_data
+from jaxhmm.fitting.hmm.options import FitOptions
 from jaxhmm.fitting.hmm.report import HMMFit
+from jaxhmm.fitting.hmm.training import FitRows
 from jaxhmm.inputs import series
-from jaxhmm.inputs.series import Rows
+from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
+
+FOLDS = 5
+CRITERIA = {"bic": "lowest BIC", "aic": "lowest AIC", "cv": "best held out"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """Fits of the same rows, by `(n_regimes, order)`; and why the others were refused."""
+    """Fits of the same rows.
+
+    Attributes:
+        fits: Each fit, by `(n_regimes, order)`.
+        refused: Why the other candidates have none.
+        criterion: What `best` is chosen by.
+        held_out: With `criterion="cv"`, each candidate's log-likelihood of rows it did not see.
+    """
 
     fits: dict[tuple[int, int], HMMFit]
-    refused: dict[tuple[int, int], str]
+    refused: dict[tuple[int, int], Message]
+    criterion: str = "bic"
+    held_out: dict[tuple[int, int], float] = dataclasses.field(default_factory=dict)
 
     @property
     def best(self) -> HMMFit:
-        """The fit with the lowest BIC."""
-        return min(self.fits.values(), key=lambda fit: float(fit.bic))
+        """The fit that the criterion prefers."""
+        if self.criterion == "cv":
+            return self.fits[max(self.held_out, key=self.held_out.__getitem__)]
+        return min(self.fits.values(), key=lambda fit: float(getattr(fit, self.criterion)))
 
     def summary(self) -> str:
-        table = [["Regimes", "Order", "Rows", "Parameters", "Log-likelihood", "AIC", "BIC", ""]]
-        for (regimes, order), fit in self.fits.items():
-            remarks = ["lowest BIC"] * (fit is self.best) + ["not converged"] * (not fit.converged)
-            counts = map(str, (regimes, order, fit.n_rows, fit.n_params))
-            scores = (f"{float(score):.3f}" for score in (fit.log_likelihood, fit.aic, fit.bic))
-            table.append([*counts, *scores, ", ".join(remarks)])
+        """A table of the candidates."""
+        titles = ["Regimes", "Order", "Rows", "Parameters", "Log-likelihood", "AIC", "BIC"]
+        table, best = [[*titles, *["Held out"] * bool(self.held_out), ""]], self.best
+        for candidate, fit in self.fits.items():
+            remarks = [CRITERIA[self.criterion]] * (fit is best) + ["not converged"] * (
+                not fit.converged
+            )
+            counts = map(str, (*candidate, fit.n_rows, fit.n_params))
+            scores = [fit.log_likelihood, fit.aic, fit.bic]
+            scores += [self.held_out[candidate]] if self.held_out else []
+            table.append(
+                [*counts, *(f"{float(score):.3f}" for score in scores), ", ".join(remarks)]
+            )
         reasons = [f"{k} regimes, order {p}: {reason}" for (k, p), reason in self.refused.items()]
         return "\n".join(aligned(table) + reasons)
 
@@ -44,62 +68,137 @@ class Comparison:
 
 
 def compare_hmms(
-    y: Any,
+    y: SeriesLike | SeriesList,
     n_regimes: int | Iterable[int] = (1, 2, 3),
     order: int | Iterable[int] = 0,
     *,
-    exog: Any = None,
-    covariates: Any = None,
-    labels: Any = None,
+    criterion: Literal["bic", "aic", "cv"] = "bic",
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
     **options: Any,
 ) -> Comparison:
-    """Fit each number of regimes with each order. `options` go to `fit_hmm`.
+    """Fit each number of regimes with each order, and compare them.
 
-    Every fit scores the rows that the highest order can, so that their criteria can be compared.
+    Every fit scores the rows that the highest order can, and has the same atoms, so that their
+    criteria can be compared.
+
+    Args:
+        y: A series, a batch or a list, as for `fit_hmm`.
+        n_regimes: The numbers of regimes to try.
+        order: The numbers of lags to try.
+        criterion: `"bic"`, `"aic"`, or `"cv"` for the likelihood of held-out rows. That holds out
+            whole series in five folds or, with fewer than five series, blocks of time.
+        exog: The regressors of each row.
+        covariates: What drives the transition into each row.
+        labels: The regimes that are known.
+        **options: Other options of `fit_hmm`, for every candidate.
+
+    Returns:
+        The candidates, with `.best` and `.summary()`.
     """
     counts, orders = _choices("n_regimes", n_regimes, 1), _choices("order", order, 0)
+    if criterion not in CRITERIA:
+        raise InputError(
+            Option("criterion"), f" is {criterion!r}, but must be 'bic', 'aic' or 'cv'."
+        )
     if options.get("start") is not None or not options.get("pool", True):
-        raise ValueError("`compare_hmms` takes neither `start` nor `pool=False`.")
-    if max(orders) and options.get("family") is None:
-        options["family"] = "gaussian"  # one for all orders, even if the data are only 0 and 1
+        raise InputError(
+            "A comparison takes neither ", Option("start"), " nor ", Option("pool", False), "."
+        )
     data = series.read(y, exog, covariates, labels)
-    rows, lengths = data.stacked()
-    rows = jax.tree.map(lambda array: np.asarray(array)[None], rows)
-    notices: tuple[str, ...] = ()
-    if options.get("family") not in ("student", "categorical"):
-        # Or the criteria would only say which model gives an outlier the most room.
-        flags = traps.outliers(rows, max(orders), traps.GROSS)
-        rows, notices = traps.without(rows, flags), traps.describe(rows, flags)
-    parts = [jax.tree.map(lambda a, i=i, n=n: a[0, i, :n], rows) for i, n in enumerate(lengths)]
-    given: dict[str, Any] = {
-        role: [part[i] for part in parts]
-        for i, role in enumerate(Rows._fields)
-        if i and parts[0][i] is not None
-    }
+    data = data if data.is_list else _with_parts(data, data.series())
+    common = FitOptions(n_regimes=max(counts), order=max(orders), **options)
+    common = common.with_family_of(data)
+    data, notices = _without_outliers(data, common.template(data).emission)
     fits, refused = {}, {}
-    for regimes, lags in itertools.product(counts, orders):
-        kept = [_held_back(part.y, max(orders) - lags) for part in parts]
+
+    def fitted(part: Data, regimes: int, lags: int, atoms: bool | None) -> HMMFit:
+        own = common.changed(n_regimes=regimes, order=lags)
+        return fit_data(_held_back(part, max(orders) - lags), own, atoms, like=data)
+
+    # The largest candidate says whether repeated values are atoms, for all of them.
+    atoms = None
+    for candidate in itertools.product(counts[::-1], orders[::-1]):
         try:
-            fit = fit_hmm(kept, regimes, lags, **given, **options)
+            fit = fitted(data, *candidate, atoms)
         except CannotSupport as error:
-            refused[regimes, lags] = str(error)
+            refused[candidate] = error.message
         else:
-            named = fit.model.replace(**data.names._asdict())
-            fits[regimes, lags] = fit.replace(model=named, notices=notices + fit.notices)
+            fits[candidate], atoms = fit.replace(notices=notices + fit.notices), fit.spec.has_atoms
     if not fits:
-        raise CannotSupport(next(iter(refused.values())))
-    return Comparison(fits, refused)
+        raise CannotSupport(refused[min(refused)])
+    held_out = {}
+    for k, p in sorted(fits) if criterion == "cv" else ():
+        scored = _held_back(data, max(orders) - p)
+        held_out[k, p] = _cross_validated(
+            lambda part, k=k, p=p: fitted(part, k, p, atoms), data, scored
+        )
+    return Comparison(
+        dict(sorted(fits.items())), dict(sorted(refused.items())), criterion, held_out
+    )
 
 
-def _held_back(y: np.ndarray, rows: int) -> np.ndarray:
-    """`y` with `rows` more blank rows at its start and after each gap, as more lags would cost."""
-    gaps = np.concatenate([[0, 1], 1 + np.cumsum(np.isnan(y).any(1))])
-    places = np.arange(1, len(y) + 1)
-    return np.where((gaps[places] > gaps[np.maximum(places - rows, 0)])[:, None], np.nan, y)
+def _with_parts(data: Data, parts: list) -> Data:
+    """`data` with other series: as a list, unless it was one series."""
+    several = data.is_list or data.parts[0].y.ndim > 2
+    indexes = data.indexes if len(parts) == len(data.parts) else ()
+    return data._replace(parts=parts, is_list=several, indexes=indexes)
+
+
+def _without_outliers(data: Data, emission: Emission) -> tuple[Data, tuple[Message, ...]]:
+    """Or the criteria would only say which model gives an outlier the most room."""
+    rows = FitRows.of(data, pooled=True)
+    flags = outliers.find(rows, emission.order, outliers.GROSS, emission.light_tails[None])
+    parts = list(data.parts)
+    for numbers, own in zip(rows.numbers, flags, strict=True):
+        for number, flagged in zip(numbers, own, strict=True):
+            y = parts[number].y
+            parts[number] = parts[number]._replace(y=np.where(flagged[: len(y)], np.nan, y))
+    return _with_parts(data, parts), outliers.notices(rows, flags, data)
+
+
+def _held_back(data: Data, rows: int) -> Data:
+    """With `rows` more blank rows at each start and after each gap, as more lags would cost."""
+
+    def blanked(y: np.ndarray) -> np.ndarray:
+        gaps = np.concatenate([[0, 1], 1 + np.cumsum(np.isnan(y).any(1))])
+        places = np.arange(1, len(y) + 1)
+        lost = gaps[places] > gaps[np.maximum(places - rows, 0)]
+        return np.where(lost[:, None], np.nan, y)
+
+    return _with_parts(data, [part._replace(y=blanked(part.y)) for part in data.parts])
+
+
+def _cross_validated(fitted: Callable[[Data], HMMFit], data: Data, scored: Data) -> float:
+    """The one-step log-likelihood of each fold's rows, under a fit to which they were missing."""
+    total, lengths = 0.0, [len(part.y) for part in data.parts]
+    for fold in range(FOLDS):
+        if len(lengths) >= FOLDS:
+            held = [np.full(n, number % FOLDS == fold) for number, n in enumerate(lengths)]
+        else:
+            held = [np.arange(n) * FOLDS // n == fold for n in lengths]
+        parts = [
+            part._replace(
+                y=np.where(own[:, None], np.nan, part.y),
+                labels=None if part.labels is None else np.where(own, -1, part.labels),
+            )
+            for part, own in zip(data.parts, held, strict=True)
+        ]
+        try:
+            model = fitted(_with_parts(data, parts)).model
+        except CannotSupport:
+            return -np.inf
+        y, exog, covariates, _ = (
+            None if a[0] is None else list(a) for a in zip(*scored.parts, strict=True)
+        )
+        for found, own in zip(model.filter(y, exog=exog, covariates=covariates), held, strict=True):
+            total += float(np.sum(np.asarray(found.log_predictive, float)[own]))
+    return total if np.isfinite(total) else -np.inf
 
 
 def _choices(name: str, value: int | Iterable[int], least: int) -> list[int]:
     values = list(value) if isinstance(value, Iterable) else [value]
     if not values:
-        raise ValueError(f"`{name}` is empty; give at least one value to try.")
+        raise InputError(Option(name), " is empty; give at least one value to try.")
     return sorted({check_count(name, each, least) for each in values})

@@ -1,306 +1,254 @@
 """`fit_hmm`: read the options and the data, run the search, and say what it found."""
 
-import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
-from jaxhmm.backend import threads, traces, xla
-from jaxhmm.backend.numerics import (
-    cast_floats,
-    float_dtype,
-    is_float_array,
-    is_traced,
-    is_tracing,
-    map_in_batches,
-    widest_floats,
-)
-from jaxhmm.core import compiled, dispatch
-from jaxhmm.core.compiled import Plan
-from jaxhmm.core.parameters import check_all, check_count
-from jaxhmm.core.unconstrained import parameters_of
-from jaxhmm.emissions import gaps
-from jaxhmm.fitting.hmm import diagnosis, initialise, outliers, specification
+from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing, widest_floats
+from jaxhmm.core import dispatch
+from jaxhmm.fitting.hmm import diagnosis, outliers, repeats
+from jaxhmm.fitting.hmm.families import Family
+from jaxhmm.fitting.hmm.options import MAX_ITER, FitOptions
+from jaxhmm.fitting.hmm.prior import Prior
 from jaxhmm.fitting.hmm.report import HMMFit
-from jaxhmm.fitting.hmm.search import Outcome, Recipe, search
-from jaxhmm.fitting.hmm.specification import Restrictions, Shape
+from jaxhmm.fitting.hmm.restrictions import SWITCHES
+from jaxhmm.fitting.hmm.search import waves
+from jaxhmm.fitting.hmm.search.degeneracy import THIN, UNDEFINED
+from jaxhmm.fitting.hmm.search.objective import Hyperparameters, Specification
+from jaxhmm.fitting.hmm.search.programs import Outcome
+from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.fitting.hmm.training import FitRows
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series
-from jaxhmm.inputs.series import Data, Names, Rows
+from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
 
-# Separate fits run together until they fill about this many lanes.
-LANES_TOGETHER = 32
-FITS_A_CORE = 8
-WAVE = 16
-SMALL_FIT = 2**12  # values
+WEAK_TRANSITIONS = 0.1  # imaginary ones out of each regime, beside a weak prior on the emission
 
 
 def fit_hmm(
-    y: Any,
+    y: SeriesLike | SeriesList,
     n_regimes: int | None = None,
     order: int | None = None,
     *,
-    family: str | None = None,
-    form: str | None = None,
-    switching: Iterable[str] = ("level", "ar", "exog", "variance"),
-    covariance: str | None = None,
-    initial: str | None = None,
-    exog: Any = None,
-    covariates: Any = None,
-    labels: Any = None,
+    family: Family | None = None,
+    form: Literal["intercept", "hamilton"] | None = None,
+    volatility: Literal["garch", "gjr"] | None = None,
+    switching: Iterable[str] = tuple(SWITCHES),
+    covariance: Literal["full", "diagonal"] | None = None,
+    initial: Literal["stationary", "free"] | None = None,
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
     start: HMM | None = None,
-    fixed: Iterable[str] | Mapping[str, Any] = (),
+    fixed: Iterable[str] | Mapping[str, ArrayLike] = (),
+    tied: Iterable[Iterable[str]] = (),
+    prior: Prior | None = None,
     n_starts: int | None = None,
-    sort_by: str | None = None,
+    max_iter: int = MAX_ITER,
+    tol: float | None = None,
+    sort_by: Literal["level", "variance"] | None = None,
     pool: bool = True,
     key: Array | None = None,
     n_components: int | None = None,
     n_symbols: int | None = None,
 ) -> HMMFit:
-    """Fit a Markov-switching model by maximum likelihood; see docs/fitting.md.
+    """Fit a Markov-switching model by maximum likelihood, from many starts.
 
-    An option left out comes from `start` or else has its default: 2 regimes (or as many as
-    `labels` name), `order=0`, `family="gaussian"`, `form="intercept"`, `covariance="full"` and
-    `initial="stationary"`. What is not `switching` is shared by the regimes. `fixed` names
-    parameters that keep their value in `start`, or maps names to values. With `pool=False`, each
-    series gets its own model.
+    An option that cannot take effect is refused.
+
+    Args:
+        y: A series, (T,) or (T, D); a batch, (N, T, D); or a list of series. NaN is missing.
+        n_regimes: By default 2, or as many as `labels`, `start` or `family` have.
+        order: The number of lags; by default 0.
+        family: A name such as `"student"` or `"poisson"`; an `Emission`, as a template; or a list
+            of those by channel, or a dictionary by column. By default words are categorical, a
+            channel of two values is Bernoulli, and the rest are Gaussian.
+        form: `"intercept"`, the default, or `"hamilton"`, which centres each lag by its own
+            regime's mean.
+        volatility: `"garch"`, or `"gjr"` with leverage, for a variance that follows the shocks.
+        switching: What differs between the regimes: any of `"level"`, `"ar"`, `"exog"` and
+            `"variance"`, or entries such as `"emission.exog[:, 0]"`. The rest is shared.
+        covariance: `"full"`, the default, or `"diagonal"`.
+        initial: `"stationary"`, the default, or `"free"` to estimate row 0's distribution.
+        exog: The regressors of each row.
+        covariates: What drives the transition into each row.
+        labels: The regimes that are known, as numbers or words.
+        start: A model to start from. It gives the structure and the numbering, and its zeros stay
+            zero. There are no other starts unless `n_starts` asks for them.
+        fixed: Parameters that keep their value in `start` or in a template, by path; or values by
+            path, such as `{"emission.mean": 0}`.
+        tied: Groups of entries that are equal, such as
+            `[("chain.transition[0, 0]", "chain.transition[1, 1]")]`.
+        prior: With one, the fit is the posterior's mode. By default a weak one is used only where
+            the maximum runs off; `Prior(0)` forbids that.
+        n_starts: Exactly so many starts. By default they go on until they agree or stop gaining.
+        max_iter: The most steps of each start.
+        tol: A start has converged once it promises a smaller gain in log-likelihood than this.
+        sort_by: Number the regimes by the first channel's `"level"` or `"variance"`. By default,
+            by whichever separates them more.
+        pool: Whether all series share one model. If not, the result is a batch of fits.
+        key: A random key for the starts. The default gives the same fit every time.
+        n_components: Of each regime, with `family="mixture"`; by default 2.
+        n_symbols: With `family="categorical"`; by default the data say.
+
+    Returns:
+        The fit, with `.model`, `.summary()`, `.bic` and `.standard_errors`.
+
+    Examples:
+        >>> import jaxhmm as jh
+        >>> fit = jh.fit_hmm(jh.datasets.us_gdp().growth, n_regimes=2)
+        >>> bool(fit.converged), fit.model.n_regimes
+        (True, 2)
     """
-    options = {
-        "n_regimes": n_regimes,
-        "order": order,
-        "family": family,
-        "form": form,
-        "covariance": covariance,
-        "initial": initial,
-        "n_components": n_components,
-        "n_symbols": n_symbols,
-    }
-    options = {name: value for name, value in options.items() if value is not None}
-    _check_options(options | ({} if sort_by is None else {"sort_by": sort_by}))
-    if start is not None and not isinstance(start, HMM):
-        advice = "; pass its `.model`" if hasattr(start, "model") else ""
-        raise ValueError(f"`start` must be an HMM, not a {type(start).__name__}{advice}.")
-    data = series.read(y, exog, covariates, labels, names=Names() if start is None else start.names)
-    restrictions = Restrictions(_words(switching), _words(fixed))
-    precision = float_dtype()
+    given = dict(locals())
+    inputs = [given.pop(name) for name in ("y", "exog", "covariates", "labels")]
+    options = FitOptions(**given)
+    return fit_data(series.read(*inputs, names=options.names), options)
 
+
+def fit_data(
+    data: Data, options: FitOptions, atoms: bool | None = None, like: Data | None = None
+) -> HMMFit:
+    """`fit_hmm`, once its input has been read.
+
+    `atoms` settles whether repeated values get probabilities of their own. `like` are the data
+    that give the model its structure, if not these.
+    """
+    precision, notices = float_dtype(), ()
     with widest_floats():
-        model = _from_options(options, data) if start is None else _from_start(start, options)
-        if isinstance(fixed, Mapping):
-            model = specification.with_values(model, dict(fixed))
-        elif restrictions.fixed and start is None:
-            raise ValueError(
-                "`fixed` needs values: give a `start`, or a dictionary such as {'emission.sd': 1}."
-            )
-        plan, arrays = model.plan()
-        dispatch.check_widths(data.parts[0], plan.sizes)
-        rows, lengths = _grouped(data, pool)
-        if plan.batch_shape not in ((), () if pool else lengths.shape[:1]):
-            raise ValueError("A batch of starts needs `pool=False` and one series for each.")
-        concrete = not is_tracing()
-        if concrete and pool:
-            diagnosis.check_data(data, model, restrictions)
-        numbered = start is not None or labels is not None or not _symmetric(restrictions, model)
-        if sort_by is not None and numbered:
-            raise ValueError("`sort_by` would undo the numbering of `start`, `labels` or `fixed`.")
-        recipe = Recipe(restrictions, model.hint(), None if numbered else sort_by or "either")
-        draws = None if start is not None else _draws(model, rows, n_starts, key)
-
-        def run(rows: Rows) -> Outcome:
-            statics = (plan, recipe.for_rows(model, rows), pool, precision)
-
-            def piece(own: list | None, rows: Rows, lengths: Array) -> Outcome:
-                return _run(*statics, own or arrays, rows, lengths, draws)
-
-            operands = (arrays if plan.batch_shape else None, rows, lengths)
-            return threads.spread(piece, operands, len(lengths) // FITS_A_CORE)
-
-        def score(outcome: Outcome, rows: Rows) -> Array:
-            return _score(plan, pool, precision, outcome.model, rows, lengths)
-
-        escaped = outliers.escape(run, score, rows, model.member(0).emission) if concrete else None
-        outcome, rows, notices = escaped or (run(rows), rows, ())
-        recipe = recipe.for_rows(model, rows)
-
-    fitted = plan.model(outcome.model).replace(**data.names._asdict())
-    if pool:
-        rows, lengths = jax.tree.map(lambda array: array[0], (rows, lengths))
-    if concrete:
-        notices += diagnosis.review(outcome._replace(model=fitted), rows, start is None)
-    kept = ("log_likelihood", "converged", "n_params", "n_rows", "occupancy", "fault")
-    found = {name: getattr(outcome, name) for name in kept}
-    return HMMFit(fitted, **found, rows=rows, lengths=lengths, recipe=recipe, notices=notices)
+        job, repeated = job_of(data, options, options.template(like or data))
+        outcome = waves.solve(job)
+        if not is_tracing():
+            job, outcome, notices = _reviewed(job, outcome, repeated, data, options, atoms)
+    if not is_tracing():
+        diagnosis.check_precision(outcome, job.rows)
+    return HMMFit.of(job, outcome, data.names, precision, notices)
 
 
-def _words(value: Iterable[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name not in specification.CHOICES:
-            check_count(name, value, least=0 if name == "order" else 1)
-        elif value not in specification.CHOICES[name]:
-            choices = ", ".join(map(repr, specification.CHOICES[name]))
-            raise ValueError(f"`{name}` is {value!r}, but must be one of {choices}.")
-
-
-def _from_options(options: dict[str, Any], data: Data) -> HMM:
-    first = data.parts[0]
-    if "n_regimes" not in options:
-        options["n_regimes"] = 2
-        if data.names.regime_names is not None:
-            options["n_regimes"] = max(2, len(data.names.regime_names))
-        elif first.labels is not None:
-            options["n_regimes"] = max(2, _count([part.labels for part in data.parts], "n_regimes"))
-    if (names := data.names.regime_names) and len(names) != options["n_regimes"]:
-        raise ValueError(
-            f"`labels` name {len(names)} regime(s), but there are {options['n_regimes']}; "
-            "to leave a regime unlabelled, use numbers as labels."
+def job_of(data: Data, options: FitOptions, model: HMM) -> tuple[Job, repeats.Repeats]:
+    """The search that fits `model`, which is the options' template; and the repeated values."""
+    restrictions, seeded = options.restrictions, options.start is not None
+    rows, one = FitRows.of(data, options.pool), model.member(0)
+    (plan, _), fits, concrete = one.plan(), rows.n_fits, not is_traced(data.parts)
+    dispatch.check_widths(data.parts[0], plan.sizes)
+    if model.batch_shape not in ((), () if options.pool else (fits,)):
+        raise InputError(
+            "A batch of starts needs ", Option("pool", False), " and one series for each."
         )
-    gaussian_options = options.keys() & {"family", "form", "covariance"} or options.get("order")
-    if not gaussian_options and _is_binary([part.y for part in data.parts]):
-        options["family"] = "categorical"  # Gaussian regimes could only collapse onto 0 and 1
-    if options.get("family") == "categorical" and "n_symbols" not in options:
-        options["n_symbols"] = _count([part.y for part in data.parts], "n_symbols")
-    channels, exog, covariates = (0 if array is None else array.shape[-1] for array in first[:3])
-    shape = Shape(**options, channels=channels, exog=exog, covariates=covariates)
-    diagnosis.check_size(shape)
-    with jax.ensure_compile_time_eval():
-        return specification.blank_model(shape, float_dtype())
+    restrictions.check_effect(one)
+    unlabelled, alike = data.parts[0].labels is None, restrictions.treats_regimes_alike(one)
+    sortable = unlabelled and alike and not seeded
+    if options.sort_by is not None and not sortable:
+        raise InputError(
+            Option("sort_by"),
+            " would undo the numbering that a start, labels or fixed entries give.",
+        )
+    prior = options.prior or Prior(0)
+    spec = Specification(
+        plan=plan,
+        mixing=model.plan()[0].hint,
+        restrictions=restrictions,
+        max_iter=options.max_iter,
+        states=one.chain.graph().states * plan.sizes.regimes**one.emission.memory,
+        sort_by=(options.sort_by or "either") if sortable else None,
+        restarts=not seeded or (options.n_starts or 1) > 1,
+        keeps_numbering=seeded,
+        penalised=not prior.is_flat,
+        prunes=not prior.is_flat and not seeded,
+        whole_rows=concrete and _has_whole_rows(rows),
+    )
+    channels = (
+        one.emission.can_collapse
+        if concrete and not is_traced(one)
+        else np.zeros(plan.sizes.channels, bool)
+    )
+    repeated = repeats.survey(rows, channels, plan.sizes.regimes, concrete)
+    xp: Any = jnp if is_traced((model, vars(prior))) else np
+
+    def for_all(value: Any, *shape: int) -> Any:
+        return xp.broadcast_to(xp.asarray(value, float_dtype()), (fits, *shape))
+
+    arrays = [for_all(a, *np.shape(a)[len(model.batch_shape) :]) for a in model.plan()[1]]
+    given = Hyperparameters(
+        resolution=repeated.resolution,
+        comparable=repeated.comparable,
+        strength=for_all(prior.strength, plan.sizes.channels),
+        chain_strength=for_all(prior.strength),
+        stickiness=for_all(prior.stickiness),
+        allows_thin=for_all(prior.strength) > 0,
+        tolerance=for_all(0 if options.tol is None else max(options.tol, 1e-30)),
+    )
+    compares = sortable and options.pool and not is_tracing()
+    job = Job(
+        spec, rows, arrays, np.full(fits, seeded), given, options.n_starts, options.key, compares
+    )
+    if concrete and not is_traced(one):
+        diagnosis.check_data(data, job, one)
+    return job, repeated
 
 
-def _is_binary(arrays: list[Any]) -> bool:
-    """Whether 0 and 1 both occur, and nothing else."""
-    if is_traced(arrays):
-        return False
-    seen: set[float] = set()
-    for y in map(np.asarray, arrays):
-        for values in (y.flat[:16], y):  # nearly all data show it at once
-            seen |= set(np.unique(values[values == values])[:3].tolist())
-            if not seen <= {0, 1}:
-                return False
-    return len(seen) == 2
+def _has_whole_rows(rows: FitRows) -> bool:
+    """Whether each row has all its channels or none."""
+    gaps = (np.isnan(y) for _, y in rows.flat() if y.shape[-1] > 1)
+    return all((missing == missing[..., :1]).all() for missing in gaps)
 
 
-def _count(arrays: list[Any], option: str) -> int:
-    """How many whole numbers from 0 are needed to hold these."""
-    if is_traced(arrays):
-        raise ValueError(f"Under `jit` or `vmap` the data cannot be read, so give `{option}`.")
-    return 1 + int(max(np.max(a, initial=0, where=np.isfinite(a)) for a in map(np.asarray, arrays)))
-
-
-def _from_start(start: HMM, options: dict[str, Any]) -> HMM:
-    for name, value in specification.options_of(start.member(0)).items():
-        if options.get(name, value) != value:
-            raise ValueError(f"`{name}` is {options[name]!r}, but `start` has {value!r}.")
-    chain, initial = start.chain, options.get("initial")
-    if initial == "stationary" and chain.initial is not None:
-        start = start.replace(chain=chain.replace(initial=None))
-        check_all(start.member(0).chain)
-    elif initial == "free" and chain.initial is None:
-        even = jnp.full((*start.batch_shape, chain.n_regimes), 1 / chain.n_regimes)
-        start = start.replace(chain=chain.replace(initial=even))
-    return start
-
-
-def _symmetric(restrictions: Restrictions, model: HMM) -> bool:
-    """Whether the fixed values treat all regimes alike, so that they may be sorted."""
-    if not restrictions.fixed:
-        return True
-    found = parameters_of(model)
-    for path, mask in restrictions.masks(model)[0].items():
-        values = np.where(mask, found[path].value, 0)
-        if path.startswith("chain") or (mask != mask[:1]).any() or (values != values[:1]).any():
-            return False
-    return True
-
-
-def _grouped(data: Data, pool: bool) -> tuple[Rows, np.ndarray]:
-    """Rows of shape (fits, series, T, ...), and the series' true lengths."""
-    length = max(part.y.shape[-2] for part in data.parts)
-    if (data.is_list or data.parts[0].y.ndim == 2) and not is_traced(data.parts):
-        # Every new length compiles for seconds, but every padded row is paid for at each step.
-        step = 1 << max(length.bit_length() - (2 if length < 4096 else 4), 7)
-        rows, lengths = series.stack(data.parts, -(-length // step) * step, float_dtype())
+def _reviewed(
+    job: Job,
+    outcome: Outcome,
+    repeated: repeats.Repeats,
+    data: Data,
+    options: FitOptions,
+    forced: bool | None,
+) -> tuple[Job, Outcome, tuple[Message, ...]]:
+    """Search again where atoms, gross outliers or a maximum that runs off call for it."""
+    atoms = held = thin = np.zeros(job.rows.n_fits, bool)
+    if not options.has_values and forced is not False:
+        job, outcome, atoms = repeats.with_atoms(job, outcome, repeated, bool(forced))
+    all_rows, n_rows = job.rows, outcome.n_rows
+    job, outcome, flags = outliers.escape(job, outcome)
+    if options.prior is None:
+        thin = outcome.grade == THIN
+        job, outcome, held = _with_weak_prior(job, outcome, thin)
+    notices = list(outliers.notices(all_rows, flags, data))
+    if job.rows.pooled:
+        found = jax.tree.map(lambda array: array[0], outcome)
+        diagnosis.check_outcome(found, job, data)
+        if notices:
+            rest = f"the rest give {found.log_likelihood:.4f}"
+            notices.append(Message(f"The log-likelihood, AIC and BIC count every row; {rest}."))
+        notices += diagnosis.atom_notices(repeated, data) if atoms[0] else []
+        if held[0]:
+            emission = job.spec.plan.model(found.arrays).emission
+            light = bool((emission.light_tails & emission.can_collapse).all())
+            notices.append(diagnosis.prior_notice(bool(thin[0]), light))
+        notices += diagnosis.notices(found, job, data)
     else:
-        rows, lengths = data.stacked()
-    return jax.tree.map(lambda array: array[None] if pool else array[:, None], (rows, lengths))
+        outcome = outcome._replace(converged=outcome.converged & outcome.storable)
+        notices += diagnosis.batch_notices(outcome, atoms, held)
+    if (spoilt := outliers.by_fit(all_rows, flags)).any():
+        value = waves.examine(job._replace(rows=all_rows), outcome, spoilt).log_likelihood
+        value = np.where(spoilt, value, outcome.log_likelihood)
+        outcome = outcome._replace(log_likelihood=value, n_rows=n_rows)
+    return job, outcome, tuple(notices)
 
 
-def _draws(model: HMM, rows: Rows, n_starts: int | None, key: Array | None) -> Any:
-    """The random numbers of each start, in waves. Starts that were asked for make one wave."""
-    regimes = model.n_regimes
-    if n_starts is not None:
-        waves, size = 1, check_count("n_starts", n_starts)
-    elif regimes == 1:
-        waves, size = 1, 1
-    else:
-        # Short series have the most maxima, and the cheapest restarts.
-        short = rows.y[0, ..., 0].size <= 1024
-        waves, size = (2 if regimes == 2 else 4) * (3 if short else 1), WAVE
-    shape = (waves, size, initialise.draws_needed(regimes))
-    return _default_draws(shape) if key is None else jax.random.uniform(key, shape, jnp.float32)
-
-
-@functools.cache
-def _default_draws(shape: tuple[int, int, int]) -> np.ndarray:
-    """Each wave is a Latin hypercube, so that it already covers each setting's range."""
-    rng = np.random.default_rng(0)
-    return (rng.random(shape).argsort(1) + rng.random(shape)) / shape[1]
-
-
-def effort_for(rows: Rows) -> xla.Effort:
-    """A small fit is over long before faster code would repay its compilation."""
-    if rows.y.size <= SMALL_FIT:
-        return xla.QUICK
-    return xla.UNSPLIT if len(rows.y) > 1 or rows.y.shape[-1] <= 4 else xla.WIDE
-
-
-@traces.kept(4, lambda *given: effort_for(given[5]))
-def _run(
-    plan: Plan,
-    recipe: Recipe,
-    pool: bool,
-    precision: np.dtype,
-    arrays: list,
-    rows: Rows,
-    lengths: Array,
-    draws: Any,
-) -> Outcome:
-    arrays, rows = cast_floats(arrays), compiled.as_floats(rows)
-    draws = None if draws is None else draws.astype(float_dtype())
-
-    def one(own: list | None, rows: Rows, lengths: Array) -> Outcome:
-        with gaps.ruled_out(recipe.whole_rows):
-            outcome = search(
-                recipe, plan.model(arrays if own is None else own), rows, lengths, draws
-            )
-        return outcome._replace(model=plan.arrays_of(outcome.model))
-
-    items = (arrays if plan.batch_shape else None, rows, lengths)
-    if pool:
-        outcome = one(*jax.tree.map(lambda array: array[0], items))
-    else:
-        together = LANES_TOGETHER // (1 if draws is None else draws.shape[1])
-        outcome = map_in_batches(lambda item: one(*item), items, together)
-    return jax.tree.map(lambda a: a.astype(precision) if is_float_array(a) else a, outcome)
-
-
-@traces.kept(3, lambda *given: effort_for(given[4]))
-def _score(
-    plan: Plan, pool: bool, precision: np.dtype, arrays: list, rows: Rows, lengths: Array
-) -> Array:
-    """Each fit's log-likelihood of its rows."""
-
-    def one(arrays: list, rows: Rows, length: Array) -> Array:
-        engine: Any = plan.engine(arrays)
-        return engine.log_likelihood(engine.init(), rows, length)
-
-    each = jax.vmap(jax.vmap(one, (None, 0, 0)), (None if pool else 0, 0, 0))
-    values = each(arrays, compiled.as_floats(rows), lengths).sum(1)
-    return (values[0] if pool else values).astype(precision)
+def _with_weak_prior(job: Job, plain: Outcome, thin: np.ndarray) -> tuple[Job, Outcome, np.ndarray]:
+    held = (thin | plain.strength.any(1) | plain.chain_runs_off) & (plain.grade < UNDEFINED)
+    if not held.any():
+        return job, plain, held
+    strength = plain.strength
+    if thin.any():
+        strength = np.fmax(strength, waves.examine(job, plain, thin).gentle[:, None])
+    chain_strength = np.where(plain.chain_runs_off, 1, WEAK_TRANSITIONS) * held
+    given = job.given._replace(strength=strength, chain_strength=chain_strength, allows_thin=thin)
+    job = job.changed(penalised=True)._replace(given=given)
+    again = job
+    if not job.spec.keeps_numbering:
+        again = job._replace(arrays=plain.arrays, seeded=np.ones_like(held))
+    return job, waves.solve(again, held, plain), held

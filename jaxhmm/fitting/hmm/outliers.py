@@ -1,25 +1,21 @@
-"""Rows that a regime would collapse onto: gross outliers, and one much repeated value.
+"""Gross outliers, which a fit leaves out and names if they would distort it.
 
-They make the likelihood unbounded and draw every start to themselves, so that the best sound
-maximum is never reached. A second search, with those rows missing, finds it. This runs on the host,
-on arrays of shape (fits, series, rows, channels).
+They are the only rows that a fit sets aside.
 """
 
-import math
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxhmm.backend.numerics import where_flagged
-from jaxhmm.emissions.discrete import Poisson
-from jaxhmm.fitting.hmm import degeneracy
-from jaxhmm.fitting.hmm.search import Outcome
-from jaxhmm.fitting.hmm.standardise import CONTINUOUS
-from jaxhmm.inputs.series import Rows
+from jaxhmm.fitting.hmm.search import waves
+from jaxhmm.fitting.hmm.search.degeneracy import SOUND
+from jaxhmm.fitting.hmm.search.programs import Outcome
+from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.fitting.hmm.training import FitRows
+from jaxhmm.inputs.messages import Message, Part
+from jaxhmm.inputs.series import Data, Rows
 
 # An outlier lies this many times as far out as the farthest ordinary value.
 ISOLATION = 3
@@ -27,41 +23,39 @@ ISOLATION = 3
 GROSS, OVERWHELMING = 1, 100
 # So few cannot be a regime; up to a share of the rows may be, and count only if the fit collapses.
 FEW, SHARE = 4, 0.05
-FEWEST_ROWS = 20
+FEWEST_ROWS, MOST_NAMED = 20, 5
 
-Values = Float[np.ndarray, "fits series rows channels"]
-Flags = Bool[np.ndarray, "fits series rows channels"]
-
-
-class Escape(NamedTuple):
-    outcome: Outcome
-    rows: Rows  # those that the estimates come from
-    notices: tuple[str, ...] = ()
+Values = Float[np.ndarray, "fits rows channels"]
+Flags = list[np.ndarray]
+"""For each batch of a `FitRows`, a flag for each value."""
 
 
-def can_collapse(emission: Any) -> bool:
-    return type(emission) in (*CONTINUOUS, Poisson)
+def find(rows: FitRows, order: int, weight: float, marked: np.ndarray, share: float = 0) -> Flags:
+    """Isolated values of the `marked` (fits, channels): up to `FEW`, or a `share` of a channel.
 
+    With lags, the steps between rows are judged. A labelled row is never an outlier.
+    """
 
-def has_light_tails(emission: Any) -> bool:
-    """Whether an outlier spoils the estimates even where no regime collapses onto it."""
-    return can_collapse(emission) and getattr(emission, "dof", None) is None
+    def judged(rows: Rows) -> np.ndarray:
+        return np.diff(rows.y, axis=-2, prepend=np.nan) if order else rows.y
 
-
-def outliers(rows: Rows, order: int, weight: float, share: float = 0) -> Flags:
-    """Isolated values, up to `FEW` or a `share` of a channel. With lags, steps are judged."""
-    y = np.asarray(rows.y)
-    found = np.zeros(y.shape, bool)
+    found = []
     with warnings.catch_warnings(action="ignore"):  # an empty or infinite series fails elsewhere
-        values = np.diff(y, axis=2, prepend=np.nan) if order else y
-        for fit, channel in np.argwhere(_may_hold_outliers(values, weight)):
-            found[fit, ..., channel] = _isolated(values[fit, ..., channel], weight, share)
-    return found if rows.labels is None else found & (np.asarray(rows.labels) < 0)[..., None]
+        for fits, values in rows.flat(judged):
+            found.append(flags := np.zeros(values.shape, bool))
+            if marked[fits].any():
+                for fit, channel in np.argwhere(marked[fits] & _may_hold_outliers(values, weight)):
+                    flags[fit, :, channel] = _isolated(values[fit, :, channel], weight, share)
+    return [
+        flags
+        if batch.rows.labels is None
+        else flags & (np.asarray(batch.rows.labels) < 0)[..., None]
+        for flags, batch in zip(rows.unflattened(found), rows.batches, strict=True)
+    ]
 
 
 def _may_hold_outliers(values: Values, weight: float) -> Bool[np.ndarray, "fits channels"]:
     """A quick look, which nearly all data pass: does the range dwarf a typical deviation?"""
-    values = values.reshape(len(values), -1, values.shape[-1])
     width = np.fmax.reduce(values, 1) - np.fmin.reduce(values, 1)
     stride = 1 + values.shape[1] // 128
     some = np.sort(values[:, ::stride], 1)  # NaN comes last
@@ -84,79 +78,49 @@ def _isolated(values: np.ndarray, weight: float, share: float) -> np.ndarray:
     return np.zeros(values.shape, bool)
 
 
-def _repeated(y: Float[np.ndarray, "series rows channels"]) -> Bool[np.ndarray, "series rows 1"]:
-    """The rows that hold the most common value, if it is far too common for a continuous law."""
-    whole = y[~np.isnan(y).any(-1)]
-    values, counts = np.unique(whole, axis=0, return_counts=True)
-    # In rounded data every value is common, and the most common is no exception.
-    runner_up, most = np.sort(np.append(counts, [0, 0]))[-2:]
-    if not max(SHARE * len(whole), 2 * runner_up) < most <= len(whole) - FEWEST_ROWS:
-        return np.zeros((*y.shape[:2], 1), bool)
-    return (y == values[counts.argmax()]).all(-1, keepdims=True)
+def by_fit(rows: FitRows, flags: Flags) -> np.ndarray:
+    """Whether each fit has a flag."""
+    found = np.zeros(rows.n_series, bool)
+    for numbers, own in zip(rows.numbers, flags, strict=True):
+        found[numbers] = own.any((1, 2))
+    return found.any(keepdims=True) if rows.pooled else found
 
 
-def without(rows: Rows, flags: Flags) -> Rows:
-    return rows._replace(y=np.where(flags, np.nan, rows.y)) if flags.any() else rows
+def only(rows: FitRows, flags: Flags, fits: np.ndarray) -> Flags:
+    """The flags of the marked `fits`."""
+    marks = np.broadcast_to(fits, rows.n_series)
+    return [own & marks[n, None, None] for n, own in zip(rows.numbers, flags, strict=True)]
 
 
-def escape(
-    search: Callable[[Rows], Outcome],
-    score: Callable[[Outcome, Rows], Any],
-    rows: Rows,
-    emission: Any,
-) -> Escape:
-    """`search(rows)` or, for each fit that a trap has spoilt, the search without it.
-
-    Likelihoods and criteria stay those of all the rows. `score` gives an outcome's on any rows.
-    """
-    first = search(rows)
-    if not can_collapse(emission):
-        return Escape(first, rows)
-    if has_light_tails(emission):
-        flags = outliers(rows, emission.order, OVERWHELMING)
-    else:
-        flags = np.zeros(rows.y.shape, bool)
-    trapped = np.atleast_1d(first.trapped)
+def escape(job: Job, first: Outcome) -> tuple[Job, Outcome, Flags]:
+    """For each fit that gross outliers have spoilt, the job and the outcome without them."""
+    emission, rows = job.spec.plan.model([array[0] for array in job.arrays]).emission, job.rows
+    trapped = first.trapped[:, None] & (emission.can_collapse | emission.light_tails)
+    flags = find(rows, emission.order, OVERWHELMING, ~trapped & emission.light_tails)
     if trapped.any():
-        flags[trapped] |= outliers(rows, emission.order, GROSS, SHARE)[trapped]
-    gross = flags.any((1, 2, 3))
-    if (rest := trapped & ~gross).any() and type(emission) in CONTINUOUS:
-        flags[rest] = outliers(rows, emission.order, 0, SHARE)[rest]
-        for fit in np.flatnonzero(rest):
-            flags[fit] |= _repeated(np.asarray(rows.y)[fit])
-    if not flags.any():
-        return Escape(first, rows)
-
-    kept = without(rows, flags)
-    first, second = jax.tree.map(np.asarray, (first, search(kept)))
-    value = np.asarray(score(second, rows))
-    # A gross outlier would decide any comparison that it took part in.
-    better = value > first.log_likelihood
-    if gross.any():
-        distortion = second.log_likelihood - np.asarray(score(first, kept))
-        better = np.where(gross.reshape(value.shape), ~(distortion < second.n_params), better)
-    wins = (better | (first.fault >= degeneracy.FEW_ROWS)) & (second.fault < degeneracy.FEW_ROWS)
-    wins &= flags.any((1, 2, 3)).reshape(wins.shape)
-    own, second = second.log_likelihood, second._replace(log_likelihood=value, n_rows=first.n_rows)
-    outcome = where_flagged(wins, second, first)
-    flags &= wins.reshape(-1, 1, 1, 1)
-    notices = describe(rows, flags)
-    if notices and not own.ndim:
-        notices += (f"The log-likelihood, AIC and BIC count every row; the rest give {own:.4f}.",)
-    return Escape(jax.device_put(outcome), without(rows, flags), notices)
+        flags = list(map(np.logical_or, flags, find(rows, emission.order, GROSS, trapped, SHARE)))
+    if not (tried := by_fit(rows, flags)).any():
+        return job, first, flags
+    kept = job._replace(rows=rows.without(flags))
+    second = waves.solve(kept, tried, first)
+    # An outlier would decide any comparison that it took part in.
+    distortion = second.log_likelihood - waves.examine(kept, first, tried).log_likelihood
+    wins = tried & (~(distortion < second.n_params) | (first.grade > SOUND))
+    flags = only(rows, flags, wins)
+    return job._replace(rows=rows.without(flags)), where_flagged(wins, second, first), flags
 
 
-def describe(rows: Rows, flags: Flags) -> tuple[str, ...]:
+def notices(rows: FitRows, flags: Flags, data: Data) -> tuple[Message, ...]:
     """A notice that names the flagged rows, if there are any."""
-    places = np.argwhere(flags.any(-1).reshape(-1, flags.shape[2]))
-    if not len(places):
+    places, values = [], set()
+    for numbers, own, batch in zip(rows.numbers, flags, rows.batches, strict=True):
+        if own.any():
+            places += [(numbers[series], row) for series, row in np.argwhere(own.any(2))]
+            values.update(np.asarray(batch.rows.y)[own].tolist())
+    if not places:
         return ()
-    several = math.prod(flags.shape[:2]) > 1
-    names = [f"{row}" + f" of series {series}" * several for series, row in places[:5]]
-    which = ", ".join(names) + f" and {len(places) - 5:,} more" * (len(places) > 5)
-    values = np.unique(np.asarray(rows.y)[flags])
-    what = f"the value {values[0]:g}" if len(values) == 1 else "the outlying or repeated values"
-    return (
-        f"A regime would collapse onto {what} in row{'s' * (len(places) > 1)} {which}, "
-        "so the estimates leave that out.",
-    )
+    named: list[Part] = [a for at in sorted(places)[:MOST_NAMED] for a in (", ", data.place(*at))]
+    more = f" and {len(places) - MOST_NAMED:,} more" * (len(places) > MOST_NAMED)
+    what = f"the value {values.pop():g}" if len(values) == 1 else "the gross outliers"
+    ending = ", so the estimates leave that out."
+    return (Message(f"A regime would collapse onto {what} in ", *named[1:], more + ending),)

@@ -8,66 +8,91 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.backend import traces, xla
-from jaxhmm.backend.numerics import (
-    cast_floats,
-    float_dtype,
-    is_traced,
-    to_float_array,
-    widest_floats,
-)
-from jaxhmm.core.compiled import Plan, as_floats
+from jaxhmm.backend.numerics import float_dtype, is_traced, to_float_array, widest_floats
+from jaxhmm.core.estimation import entry_name
 from jaxhmm.core.results import Fit
-from jaxhmm.core.unconstrained import Coordinates, parameters_of, with_parameters
-from jaxhmm.emissions import gaps
-from jaxhmm.fitting.hmm import standard_errors as uncertainty
+from jaxhmm.core.unconstrained import parameters_of, prefixed, with_parameters
 from jaxhmm.fitting.hmm import summary
-from jaxhmm.fitting.hmm.search import Recipe
-from jaxhmm.inputs.series import Rows
+from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
+from jaxhmm.fitting.hmm.search.objective import Hyperparameters, Specification
+from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
+from jaxhmm.fitting.hmm.search.programs import Outcome
+from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.fitting.hmm.standard_errors import Uncertainty, uncertainty
+from jaxhmm.fitting.hmm.training import FitRows
+from jaxhmm.inference.exact.model import HMM
+from jaxhmm.inputs.series import Names
 
-MOST_SUMMARISED = 400
-
-
-def _effort(plan: Plan, recipe: Recipe, robust: bool, arrays: list, rows: Rows, *_: Any) -> Any:
-    """It runs once, so a small Hessian is all compilation."""
-    work = rows.y.size * plan.sizes.regimes ** (2 + plan.sizes.order) * sum(a.size for a in arrays)
-    return xla.QUICKEST if work < 2**23 else xla.QUICK
-
-
-@traces.kept(3, _effort)
-def _curvature(plan: Plan, recipe: Recipe, robust: bool, *data: Any) -> uncertainty.Curvature:
-    arrays, rows, lengths, occupancy = cast_floats(data)
-    with gaps.ruled_out(recipe.whole_rows):
-        return uncertainty.curvature(
-            recipe, plan.model(arrays), as_floats(rows), lengths, occupancy, robust
-        )
+MOST_SUMMARISED = 400  # entries, with standard errors
 
 
 class HMMFit(Fit):
-    """A maximum-likelihood fit. `occupancy` is each regime's expected number of usable rows."""
+    """A fit of a Markov-switching model.
 
-    n_params: Any
-    n_rows: Any  # those that enter the likelihood
-    occupancy: Any
-    fault: Any  # see `health`
-    rows: Rows  # those that the estimates come from
-    lengths: Any
-    recipe: Recipe = eqx.field(static=True)
+    Attributes:
+        n_params: The degrees of freedom.
+        n_rows: The rows that enter the likelihood.
+        occupancy: Each regime's expected number of those.
+        history: The objective after each step of the start that won: the log-likelihood, plus
+            the log prior if there is one. In a batch, or under `jit`, NaN follows the last step.
+    """
+
+    n_params: Int[Array, "..."]
+    n_rows: Int[Array, "..."]
+    occupancy: Float[Array, "... regimes"]
+    history: Float[Array, "... steps"]
+    grade: Int[Array, "..."]  # see `degeneracy`
+    by_variance: Bool[Array, "..."]
+    estimates: list[Any]  # the model's arrays, in the precision and the form of the search
+    given: Hyperparameters
+    rows: FitRows  # those that the estimates come from
+    spec: Specification = eqx.field(static=True)
+    n_starts: int | None = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, job: Job, outcome: Outcome, names: Names, precision: Any, notices: tuple
+    ) -> "HMMFit":
+        given, concrete = job.given, not is_traced(outcome)
+        if job.rows.pooled:
+            outcome, given = jax.tree.map(lambda array: array[0], (outcome, given))
+        model, history = job.spec.plan.model(outcome.arrays), outcome.history
+        if concrete:
+            model = model.replace(emission=model.emission.storable(precision))
+            history = history[..., : np.isfinite(history).sum(-1).max()]
+
+        def rounded(leaf: Any) -> Any:
+            is_float = hasattr(leaf, "dtype") and leaf.dtype.kind == "f"
+            with np.errstate(over="ignore"):
+                return leaf.astype(precision) if is_float else leaf
+
+        facts = outcome.log_likelihood, outcome.converged, outcome.n_params, outcome.n_rows
+        arrays, rest = eqx.partition((model, *facts, outcome.occupancy, history), eqx.is_array_like)
+        model, *facts = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
+        return cls(
+            *(model.replace(**names._asdict()), *facts, outcome.grade, outcome.by_variance),
+            *(outcome.arrays, given, job.rows, job.spec, job.n_starts),
+            notices=notices,
+        )
 
     @property
-    def aic(self) -> Any:
+    def aic(self) -> Float[Array, "..."]:
+        """Akaike's information criterion; lower is better."""
         return self._criterion(lambda library, rows: 2)
 
     @property
-    def bic(self) -> Any:
+    def bic(self) -> Float[Array, "..."]:
+        """Schwarz's Bayesian information criterion; lower is better."""
         return self._criterion(lambda library, rows: library.log(rows))
 
     def _criterion(self, penalty: Callable[[Any, Any], Any]) -> Any:
         facts = (self.n_params, self.n_rows, self.log_likelihood)
         library: Any = jnp if is_traced(facts) else np
         n_params, n_rows, value = map(library.asarray, facts)
-        return (n_params * penalty(library, n_rows) - 2 * value).astype(value.dtype)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a series with no rows
+            return (n_params * penalty(library, n_rows) - 2 * value).astype(value.dtype)
 
     def __len__(self) -> int:
         if not self.model.batch_shape:
@@ -78,116 +103,111 @@ class HMMFit(Fit):
         return True
 
     def __getitem__(self, index: int) -> "HMMFit":
-        index = range(len(self))[index]
-        one = jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, self)
-        return one.replace(notices=())
+        index, traced = range(len(self))[index], is_traced(self)
+
+        def pick(leaf: Any) -> Any:
+            if traced or not isinstance(leaf, jax.Array):
+                return leaf[index] if eqx.is_array(leaf) else leaf
+            return jax.device_put(np.asarray(leaf)[index])
+
+        if self.rows.pooled or traced:  # a batch that the caller's `vmap` made
+            return jax.tree.map(pick, self).replace(notices=())
+        one = jax.tree.map(pick, self.replace(rows=None))
+        history = np.asarray(one.history)
+        history = jax.device_put(history[np.isfinite(history)])
+        return one.replace(rows=self.rows.member(index), history=history, notices=())
 
     def __iter__(self) -> Iterator["HMMFit"]:
         return map(self.__getitem__, range(len(self)))
 
-    def _entry_covariance(self, robust: bool) -> np.ndarray:
-        with widest_floats():
-            plan, arrays = self.model.plan()
-            data = (arrays, self.rows, self.lengths, self.occupancy)
-            return _curvature(plan, self.recipe, robust, *data).covariance()
+    @functools.cached_property
+    def _coordinates(self) -> Parameterisation:
+        model = self.spec.plan.model(jax.device_get(self.estimates))
+        return Parameterisation(model, self.spec.restrictions.entries(model))
 
     @functools.cached_property
-    def _covariance(self) -> np.ndarray:
-        return self._entry_covariance(robust=False)
-
-    def _entries(self) -> list[tuple[str, tuple[int, ...], float]]:
-        """Every number of the model: its path, index and value."""
-        return [
-            (path, index, float(value))
-            for path, item in parameters_of(self.model).items()
-            for index, value in np.ndenumerate(np.asarray(item.value))
-        ]
-
-    def _flags(self, masks: dict[str, Any]) -> np.ndarray:
-        """One flag for each of `_entries`."""
-        found = parameters_of(self.model)
-        return np.concatenate(
-            [
-                np.broadcast_to(masks.get(path, False), item.value.shape).ravel()
-                for path, item in found.items()
-            ]
-        )
-
     def _independent(self) -> np.ndarray:
-        return self._flags(
-            Coordinates.of(self.model, *self.recipe.restrictions.masks(self.model)).independent()
-        )
+        return self._coordinates.flat(self._coordinates.independent(), np)
 
-    def _boundary(self) -> np.ndarray:
-        model, occupancy = jax.device_get((self.model, self.occupancy))
-        edge = self._flags(uncertainty.on_boundary(model, occupancy, len(self.lengths)))
-        return edge & ~self._held()
+    def _uncertainty(self, robust: bool) -> Uncertainty:
+        """With NaN on a boundary, and 0 where an entry is held."""
+        coordinates, occupancy = self._coordinates, np.asarray(self.occupancy)
+        model, held = coordinates.anchor, coordinates.flat(coordinates.entries.held, np)
+        masks = prefixed(model.chain.on_boundary(occupancy), CHAIN)
+        masks |= prefixed(model.emission.on_boundary(occupancy), EMISSION)
+        edge = coordinates.flat(masks, np) & ~held
+        with widest_floats():
+            arrays, given = jax.tree.map(
+                lambda a: np.asarray(a, float_dtype() if a.dtype.kind == "f" else None)[None],
+                (self.estimates, self.given),
+            )
+            job = Job(self.spec, self.rows, arrays, np.ones(1, bool), given, self.n_starts)
+            found = uncertainty(job, self._independent & ~edge, model.emission.is_smooth, robust)
+        edge |= found.at_bound
+        covariance = np.where(edge | edge[:, None], np.nan, found.covariance)
+        return Uncertainty(np.where(held | held[:, None], 0, covariance), edge)
 
-    def _held(self) -> np.ndarray:
-        return self._flags(self.recipe.restrictions.masks(self.model)[0])
+    @functools.cached_property
+    def _plain(self) -> Uncertainty:
+        return self._uncertainty(robust=False)
 
-    def _errors(self, robust: bool) -> np.ndarray:
-        covariance = self._entry_covariance(True) if robust else self._covariance
-        errors = np.where(self._boundary(), np.nan, np.sqrt(np.abs(covariance.diagonal())))
-        return np.where(self._held(), 0, errors)
+    def _known(self, robust: bool) -> Uncertainty:
+        return self._uncertainty(robust=True) if robust else self._plain
 
     def _like_model(self, robust: bool) -> Any:
         if self.model.batch_shape:
             each = [fit._like_model(robust) for fit in self]
             return jax.tree.map(lambda *leaves: to_float_array(np.stack(leaves)), *each)
-        found, errors = parameters_of(self.model), self._errors(robust)
-        parts = np.split(errors, np.cumsum([item.value.size for item in found.values()]))
-        shaped = (
-            part.reshape(item.value.shape)
-            for part, item in zip(parts, found.values(), strict=False)
+        model = self._coordinates.anchor.replace(**self.model.names._asdict())
+        errors = {path: 0 * item.value for path, item in parameters_of(model).items()}
+        errors |= self._coordinates.shaped(
+            np.sqrt(np.abs(self._known(robust).covariance.diagonal()))
         )
-        return with_parameters(
-            self.model, dict(zip(found, map(to_float_array, shaped), strict=True))
-        )
+        return with_parameters(model, {path: to_float_array(a) for path, a in errors.items()})
 
     @property
-    def standard_errors(self) -> Any:
+    def standard_errors(self) -> HMM:
         """Shaped like the model: 0 where held; NaN on a boundary or where nothing is identified."""
         return self._like_model(robust=False)
 
     @property
-    def robust_standard_errors(self) -> Any:
+    def robust_standard_errors(self) -> HMM:
         """As `standard_errors`, from White's (1982) sandwich."""
         return self._like_model(robust=True)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, float]:
         """One estimate for each degree of freedom, by name, such as "emission.ar[0, 0]"."""
         self._check_single("params")
-        chosen = zip(self._entries(), self._independent(), strict=True)
-        return {
-            summary.entry_name(path, index): value for (path, index, value), free in chosen if free
-        }
+        entries = (
+            (entry_name(path, index), float(value))
+            for path, item in self._coordinates.items.items()
+            for index, value in np.ndenumerate(item.value)
+        )
+        return dict(entry for entry, free in zip(entries, self._independent, strict=True) if free)
 
     def covariance(self, robust: bool = False) -> np.ndarray:
-        """The covariance matrix of `params`, in their order."""
+        """The covariance matrix of `params`, in their order.
+
+        Args:
+            robust: Whether to use White's (1982) sandwich.
+        """
         self._check_single("covariance")
-        free, edge = self._independent(), self._boundary()
-        covariance = self._entry_covariance(True) if robust else self._covariance
-        return np.where(edge | edge[:, None], np.nan, covariance)[free][:, free].astype(
-            float_dtype()
-        )
+        free = self._independent
+        return self._known(robust).covariance[free][:, free].astype(float_dtype())
 
     def _check_single(self, what: str) -> None:
         if self.model.batch_shape:
             raise ValueError(f"This is a batch of fits; take `{what}` from one of them, `fit[i]`.")
 
     def summary(self, robust: bool = False) -> str:
-        """The fit in words and tables; with `robust`, with sandwich standard errors."""
+        """The fit in words and tables, with the regimes side by side.
+
+        Args:
+            robust: Whether the standard errors are White's (1982) sandwich.
+        """
         if self.model.batch_shape:
             return summary.of_batch(self)
-        lines = [*summary.overview(self), "", *summary.regimes(self), ""]
-        if (count := len(self._held())) > MOST_SUMMARISED:
-            return self._framed([*lines, f"The {count:,} estimates are in `.model`."])
-        shared = self._flags(self.recipe.restrictions.masks(self.model)[1])
-        columns = (self._errors(robust), self._held(), shared, self._boundary())
-        entries = [
-            summary.Entry(*entry, *facts)
-            for entry, *facts in zip(self._entries(), *columns, strict=True)
-        ]
-        return self._framed([*lines, *summary.estimates(self.model, entries, robust)])
+        known = self._known(robust) if self._coordinates.size <= MOST_SUMMARISED else None
+        estimates = summary.estimates(self._coordinates, self.model.names, known, robust)
+        return self._framed([*summary.overview(self), "", *summary.regimes(self), "", *estimates])

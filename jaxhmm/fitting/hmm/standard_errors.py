@@ -1,106 +1,159 @@
-"""Standard errors from the exact Hessian of the log-likelihood."""
+"""The covariance of the estimates, from the Hessian of the log-likelihood.
 
+The Hessian is a central difference of the exact gradient. The search's own program gives that
+gradient, so standard errors compile next to nothing.
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import map_in_batches, matmul
-from jaxhmm.core.constraints import simplex
-from jaxhmm.core.unconstrained import parameters_of
-from jaxhmm.fitting.hmm.search import Recipe, set_up
-from jaxhmm.inference.exact.engine import ExactEngine
-from jaxhmm.inputs.series import Rows
+from jaxhmm.core.estimation import trainable
+from jaxhmm.fitting.hmm.search import em, programs, waves
+from jaxhmm.fitting.hmm.search.multistart import Budget
+from jaxhmm.fitting.hmm.search.objective import Objective, Observations, Setting, Specification
+from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
+from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.inputs.messages import InputError
 
-# A probability is on its boundary when the sample expects fewer events than this.
-FEWEST_EVENTS = 1e-2
-GAUSSIAN_DOF = 1e3
 MOST_PARAMETERS = 2000
 VALUES_AT_ONCE = 2**22
+STEP = 1e-5  # in standard units
+FLAT = 1e-7  # an eigenvalue of the information's correlation matrix
 
 
-class Curvature(NamedTuple):
-    """In the fit's unconstrained coordinates. Entries are all the model's numbers, flattened."""
+class Uncertainty(NamedTuple):
+    """Of the trainable entries of a model, flattened."""
 
-    information: Any  # minus the Hessian
-    scores: Any  # the sum over rows of each row's score times itself; None unless asked for
-    jacobian: Any  # of the entries
-    moving: Any  # which coordinates are independent and off their boundary
+    covariance: np.ndarray  # NaN for entries that the data do not determine
+    at_bound: np.ndarray
 
-    def covariance(self) -> np.ndarray:
-        """Of the entries, by the delta method; NaN for those that the data do not determine."""
-        moving = np.asarray(self.moving)
-        information = np.asarray(self.information, float)[moving][:, moving]
-        jacobian = np.asarray(self.jacobian, float)[:, moving]
-        scale = np.sqrt(np.abs(information.diagonal())) + 1e-150
-        values, vectors = np.linalg.eigh(np.nan_to_num(information / np.outer(scale, scale)))
-        sound = values > 100 * np.finfo(self.information.dtype).eps * len(values)
-        bread = (vectors[:, sound] / values[sound]) @ vectors[:, sound].T / np.outer(scale, scale)
-        if self.scores is not None:
-            bread = bread @ np.asarray(self.scores, float)[moving][:, moving] @ bread
-        reach = jacobian / scale
-        flat = np.linalg.norm(reach @ vectors[:, ~sound], axis=1) > 1e-3 * np.linalg.norm(
-            reach, axis=1
+
+class _Probe:
+    """The objective and its gradient near the model that a job of one fit starts from."""
+
+    def __init__(self, job: Job) -> None:
+        fits, batches = next(job.rows.parts())
+        self.spec, self.draws = waves.sized(job.spec, batches, job.n_starts), waves.draws_of(job)
+        self.settings, stages = programs.begin(self.spec, self.draws, job.briefs(fits, batches))
+        self.observations, self.blank = stages[-1].observations, jax.device_get(stages[-1].search)
+        self.origin = np.asarray(self.settings.origin)[0]
+
+    def at(self, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lanes, no = self.spec.lanes[-1], np.zeros(1, bool)
+        budget = Budget(*np.zeros((4, 1), np.int32), no)
+        points = np.resize(
+            self.origin + shifts, (-(-len(shifts) // lanes), 1, lanes, len(self.origin))
         )
-        return np.where(flat | flat[:, None], np.nan, jacobian @ bread @ jacobian.T)
-
-
-def on_boundary(model: Any, occupancy: Any, series: int) -> dict[str, Any]:
-    """The probabilities that have run to zero, and the degrees of freedom that have run away."""
-    found = {}
-    for path, (value, constraint, _) in parameters_of(model).items():
-        if constraint is simplex and value.shape[0] == len(occupancy):
-            rows = series if value.ndim == 1 else occupancy.reshape(-1, *[1] * (value.ndim - 1))
-            found[path] = (value > 0) & (value * rows < FEWEST_EVENTS)
-        elif path == "emission.dof":
-            found[path] = value > GAUSSIAN_DOF
-    return found
-
-
-def curvature(
-    recipe: Recipe, model: Any, rows: Rows, lengths: Array, occupancy: Array, robust: bool
-) -> Curvature:
-    setting = set_up(recipe, model, rows, lengths, standard=False)
-    coordinates, sample = setting.climber.coordinates(setting.model), setting.climber.sample
-    edge = on_boundary(model, occupancy, len(lengths))
-    held = {path: mask | edge.get(path, False) for path, mask in coordinates.held.items()}
-    coordinates = type(coordinates)(setting.model, held, coordinates.shared)
-    origin, unravel = ravel_pytree(coordinates.free())
-    if len(origin) > MOST_PARAMETERS:
-        raise ValueError(
-            f"Standard errors need a Hessian of {len(origin):,} parameters, "
-            f"above the limit of {MOST_PARAMETERS:,}."
+        found = []
+        for trial in points.astype(self.origin.dtype):
+            runs = self.blank.runs._replace(trial=trial, phase=self.blank.runs.phase * 0 + em.EM)
+            search = self.blank._replace(runs=runs, pending=self.blank.pending & False)
+            stage, limits = programs.Stage(self.observations, search), (np.int32(1), np.int32(1))
+            runs = programs.advance(
+                self.spec, 1, self.draws, limits, self.settings, stage, budget
+            ).runs
+            found.append((runs.best.value, runs.gradient))
+        values, gradients = (
+            np.concatenate(a, 1)[0, : len(shifts)] for a in zip(*found, strict=True)
         )
+        return values, np.where(np.isfinite(values)[:, None], gradients, np.nan)
 
-    def over_series(point: Array, verb: Any) -> Array:
-        built = coordinates.build(unravel(point))
-        engine = ExactEngine(built.chain, built.emission, recipe.mixing)
-        return jax.vmap(lambda rows, length: verb(engine, rows, length))(sample.rows, lengths)
+    def differences(self, moving: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The information matrix, and the mean of the objective a step to either side."""
+        shifts = np.zeros((len(steps), len(moving)))
+        shifts[:, moving] = np.diag(steps)
+        values, gradients = self.at(np.concatenate([shifts, -shifts]))
+        ahead, behind = np.split(gradients[:, moving], 2)
+        return (behind - ahead) / (2 * steps[:, None]), values.reshape(2, -1).mean(0)
 
-    def log_likelihood(point: Array) -> Array:
-        return over_series(point, lambda e, *data: e.log_likelihood(e.init(), *data)).sum()
+    def information(self, moving: np.ndarray, smooth: bool) -> np.ndarray:
+        steps = STEP * np.maximum(1, np.abs(self.origin[moving]))
+        if smooth and self.origin.dtype == np.float64:
+            return self.differences(moving, steps)[0]
+        # Nothing is known of the units, so find the steps that cost half a nat.
+        top, steps = self.at(np.zeros((1, len(moving))))[0], 100 * steps
+        for _ in range(8):
+            fall = np.nan_to_num(top - self.differences(moving, steps)[1], posinf=1e6)
+            steps = steps * np.sqrt(0.5 / fall.clip(5e-4, 1e6))
+            if np.all((fall > 0.25) & (fall < 1)):
+                break
+        near, far = (self.differences(moving, size * steps)[0] for size in (0.1, 2))
+        # At a kink, such as a median has, only a wide step sees the curvature.
+        kinked = np.abs(np.log(np.abs(near.diagonal() / far.diagonal()) + 1e-300)) > 0.4
+        return np.where((kinked & (not smooth))[:, None], far, near)
 
-    def terms(point: Array) -> Array:
-        found = over_series(point, lambda e, *data: e.filter(e.init(), *data)[1].log_predictive)
-        return jnp.where(jnp.arange(found.shape[1]) < lengths[:, None], found, 0).ravel()
+
+@traces.kept(1, lambda *_: xla.QUICKEST)
+def _jacobian(spec: Specification, settings: Setting) -> Array:
+    """Of the entries in the data's units, in the fit's coordinates."""
+    setting = jax.tree.map(lambda array: array[0], settings)
+    anchor = spec.plan.model(setting.anchor)
+    coordinates = Parameterisation(anchor, spec.restrictions.entries(anchor), setting.scaling)
 
     def entries(point: Array) -> Array:
-        fitted = setting.frame.inverse().model(coordinates.build(unravel(point)))
-        return jnp.concatenate([item.value.ravel() for item in parameters_of(fitted).values()])
+        fitted = setting.scaling.inverse().model(coordinates.build(point))
+        return coordinates.flat({path: item.value for path, item in trainable(fitted).items()})
 
-    def derivatives(function: Any) -> Array:
-        most = VALUES_AT_ONCE // (rows.y.size * len(occupancy) ** (1 + model.emission.memory))
-        return map_in_batches(
-            lambda v: jax.jvp(function, (origin,), (v,))[1], jnp.eye(len(origin)), most
+    return jax.jacfwd(entries)(setting.origin)
+
+
+@traces.kept(1, lambda *_: xla.QUICK)
+def _scores(spec: Specification, settings: Setting, observations: Observations) -> Array:
+    """The sum over rows of each row's score times itself."""
+
+    def one(setting: Setting, observations: Observations) -> Array:
+        objective = Objective(spec, setting, observations)
+
+        def terms(point: Array) -> Array:
+            engine = objective.coordinates.build(point).engine(spec.mixing)
+
+            def of_series(rows: Any, length: Array) -> Array:
+                found = engine.filter(engine.init(), rows, length)[1].log_predictive
+                return jnp.where(jnp.arange(len(found)) < length, found, 0)
+
+            return jnp.hstack(
+                [jax.vmap(of_series)(*batch).ravel() for batch in observations.batches]
+            )
+
+        most = VALUES_AT_ONCE // (observations.window.y.size * spec.states)
+        derivative = functools.partial(jax.jvp, terms, (setting.origin,))
+        scores = map_in_batches(lambda v: derivative((v,))[1], jnp.eye(len(setting.origin)), most)
+        return matmul(scores, scores.T)
+
+    return programs.each_fit(spec, one, (settings, observations))[0]
+
+
+def uncertainty(job: Job, moving: np.ndarray, smooth: bool, robust: bool) -> Uncertainty:
+    """By the delta method, for the model that `job` starts from and its `moving` coordinates."""
+    if len(moving) > MOST_PARAMETERS:
+        raise InputError(
+            f"Standard errors need a Hessian of {len(moving):,} parameters, "
+            f"above the limit of {MOST_PARAMETERS:,}."
         )
-
-    scores = derivatives(terms) if robust else None
-    return Curvature(
-        information=-derivatives(jax.grad(log_likelihood)),
-        scores=None if scores is None else matmul(scores, scores.T),
-        jacobian=jax.jacfwd(entries)(origin),
-        moving=ravel_pytree(coordinates.independent())[0],
+    probe = _Probe(job)
+    lower, upper = (np.asarray(bound)[0] for bound in (probe.settings.lower, probe.settings.upper))
+    at_bound = moving & ((probe.origin < lower + 1e-3) | (probe.origin > upper - 1e-3))
+    if not (moving := moving & ~at_bound).any():
+        return Uncertainty(np.zeros((len(moving),) * 2), at_bound)
+    information = probe.information(moving, smooth).astype(float)
+    information = np.nan_to_num(information + information.T) / 2
+    scale = np.sqrt(np.abs(information.diagonal())) + 1e-150
+    values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
+    sound = values > max(FLAT, 100 * np.finfo(probe.origin.dtype).eps * len(values))
+    bread = (vectors[:, sound] / values[sound]) @ vectors[:, sound].T / np.outer(scale, scale)
+    if robust:
+        scores = np.asarray(_scores(probe.spec, probe.settings, probe.observations), float)
+        bread = bread @ scores[moving][:, moving] @ bread
+    jacobian = np.asarray(_jacobian(probe.spec, probe.settings), float)[:, moving]
+    reach = jacobian / scale
+    flat = np.linalg.norm(reach @ vectors[:, ~sound], axis=1) > 1e-3 * np.linalg.norm(reach, axis=1)
+    return Uncertainty(
+        np.where(flat | flat[:, None], np.nan, jacobian @ bread @ jacobian.T), at_bound
     )

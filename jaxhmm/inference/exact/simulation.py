@@ -11,7 +11,8 @@ from jaxhmm.backend.numerics import einsum, matmul, total
 from jaxhmm.chains.graphs import Graph
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.gaussian import Linear, LinearEmission
+from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inputs.series import Rows
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.engine import Length
-from jaxhmm.emissions.gaussian import Linear
+from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights
 from jaxhmm.inference.kernel.references import Reach, References, closeness, over_windows
 from jaxhmm.inference.kernel.systems import Matrices, Sides, SystemSolution, solve_adaptive

@@ -46,7 +46,7 @@ class Filling(NamedTuple):
 
     residuals: Float[Array, "regimes channels rows"]
     log_scale: Float[Array, "regimes rows"]
-    doubt: Any  # (regimes, channels, channels); None without `weights`
+    covariance: Any  # (regimes, channels, channels); None without `weights`
 
 
 def fill(
@@ -81,18 +81,18 @@ def _in_blocks(function: Callable[..., Filling], size: int, *given: Any) -> Fill
         return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :rows]
 
     @jax.checkpoint
-    def block(doubt: Any, given: tuple) -> tuple[Any, tuple]:
+    def block(covariance: Any, given: tuple) -> tuple[Any, tuple]:
         def filled() -> tuple[Any, tuple]:
             found = function(*given)
-            return jax.tree.map(jnp.add, doubt, found.doubt), found[:2]
+            return jax.tree.map(jnp.add, covariance, found.covariance), found[:2]
 
         zeros = jnp.zeros_like(given[0])
-        return if_any(given[1], filled, lambda: (doubt, (zeros, zeros[:, 0])))
+        return if_any(given[1], filled, lambda: (covariance, (zeros, zeros[:, 0])))
 
     regimes, channels, _ = given[0].shape
     none = None if given[2] is None else jnp.zeros((regimes, channels, channels), given[0].dtype)
-    doubt, (residuals, log_scale) = jax.lax.scan(block, none, jax.tree.map(split, given))
-    return Filling(join(residuals), join(log_scale), doubt)
+    covariance, (residuals, log_scale) = jax.lax.scan(block, none, jax.tree.map(split, given))
+    return Filling(join(residuals), join(log_scale), covariance)
 
 
 def _fill(precision: Array, most: int, residuals: Array, missing: Array, weights: Any) -> Filling:
@@ -104,5 +104,5 @@ def _fill(precision: Array, most: int, residuals: Array, missing: Array, weights
     root = linalg.inverse_root(einsum("ktme,tne->ktmn", coupling, picks) + unused)
     spread = einsum("ktmn,tnd->ktmd", root, picks)
     pull = einsum("ktmn,ktn->ktm", root, einsum("ktne,ket->ktn", coupling, residuals))
-    doubt = None if weights is None else einsum("kt,ktmd,ktme->kde", weights, spread, spread)
-    return Filling(-einsum("ktmd,ktm->kdt", spread, pull), -linalg.log_diagonal(root), doubt)
+    covariance = None if weights is None else einsum("kt,ktmd,ktme->kde", weights, spread, spread)
+    return Filling(-einsum("ktmd,ktm->kdt", spread, pull), -linalg.log_diagonal(root), covariance)

@@ -1,0 +1,1 @@
+"""What emissions with a linear mean and Gaussian or Student t noise share."""

@@ -1,0 +1,96 @@
+"""The rows of a fit, in a few padded batches of like length, so that memory follows the rows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.inputs import series
+from jaxhmm.inputs.series import Data, Rows
+
+
+class Padded(NamedTuple):
+    """Series that are padded to one length."""
+
+    rows: Rows
+    lengths: Int[Array, "... series"]
+
+
+class FitRows(eqx.Module):
+    """All the series of one fit or, unless `pooled`, of a fit each."""
+
+    batches: tuple[Padded, ...]
+    numbers: tuple[np.ndarray, ...]  # each batch's series, by their places in the input
+    pooled: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, data: Data, pooled: bool) -> "FitRows":
+        if not data.is_list and (data.parts[0].y.ndim > 2 or is_traced(data.parts)):
+            batch = Padded(*data.stacked())
+            return cls((batch,), (np.arange(len(batch.lengths)),), pooled)
+        lengths = [len(part.y) for part in data.parts]
+        groups, batches = series.groups(lengths), []
+        if is_traced(data.parts) and not pooled:
+            groups = [list(range(len(lengths)))]
+        for members in groups:
+            longest = max(lengths[number] for number in members)
+            length = series.bucket(longest, series.FIT_REPEATS)
+            if len(members) * length > 2**14:  # where padding costs more than a compilation
+                length = min(length, series.bucket(longest, series.FIT_REPEATS * len(members)))
+            parts = [data.parts[number] for number in members]
+            batches.append(Padded(*series.stack(parts, length, float_dtype())))
+        return cls(tuple(batches), tuple(map(np.array, groups)), pooled)
+
+    @property
+    def n_series(self) -> int:
+        return sum(len(numbers) for numbers in self.numbers)
+
+    @property
+    def n_fits(self) -> int:
+        return 1 if self.pooled else self.n_series
+
+    def parts(self) -> Iterator[tuple[np.ndarray, tuple[Padded, ...]]]:
+        """Fits that have one shape: their numbers, and their batches with a first axis of fits."""
+        if self.pooled:
+            yield np.zeros(1, int), jax.tree.map(lambda array: array[None], self.batches)
+            return
+        for numbers, batch in zip(self.numbers, self.batches, strict=True):
+            yield numbers, (jax.tree.map(lambda array: array[:, None], batch),)
+
+    def flat(
+        self, pick: Callable[[Rows], Any] = lambda rows: rows.y
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As `parts`, with each fit's series end to end on the host: (fits, rows, columns)."""
+        for fits, batches in self.parts():
+            arrays = [np.asarray(pick(batch.rows)) for batch in batches]
+            arrays = [array.reshape(len(fits), -1, array.shape[-1]) for array in arrays]
+            yield fits, arrays[0] if len(arrays) == 1 else np.concatenate(arrays, 1)
+
+    def unflattened(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """One array for each batch, from arrays in the shapes that `flat` gives."""
+        shapes = [batch.rows.y.shape[:2] for batch in self.batches]
+        if self.pooled:
+            arrays = np.split(
+                arrays[0], np.cumsum([np.prod(shape) for shape in shapes[:-1]], dtype=int), 1
+            )
+        return [array.reshape(*shape, -1) for array, shape in zip(arrays, shapes, strict=True)]
+
+    def without(self, flags: list[np.ndarray]) -> "FitRows":
+        """These rows with some values of each batch missing."""
+        batches = tuple(
+            Padded(rows._replace(y=np.where(own, np.nan, rows.y)), lengths)
+            for (rows, lengths), own in zip(self.batches, flags, strict=True)
+        )
+        return FitRows(batches, self.numbers, self.pooled)
+
+    def member(self, number: int) -> "FitRows":
+        """One series, as the rows of one fit."""
+        for numbers, batch in zip(self.numbers, self.batches, strict=True):
+            if (own := np.flatnonzero(np.asarray(numbers) == number)).size:
+                one = jax.tree.map(lambda array, own=own: np.asarray(array)[own], batch)
+                return FitRows((one,), (np.zeros(1, int),), True)
+        raise IndexError(number)

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 
-from jaxhmm.backend import fingerprints, store, xla
+from jaxhmm.backend import collector, fingerprints, store, xla
 from jaxhmm.backend.numerics import is_traced, is_tracing
 
 Result = TypeVar("Result")
@@ -120,6 +120,7 @@ def _is_plain(leaves: Sequence[object]) -> bool:
     return all(leaf.sharding == default for leaf in leaves if isinstance(leaf, jax.Array))
 
 
+@collector.paused()
 def _compile(
     function: Callable, statics: tuple, structure: PyTreeDef, leaves: list, effort: xla.Effort
 ) -> Executable:

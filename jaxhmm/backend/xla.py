@@ -27,8 +27,12 @@ Effort = tuple[tuple[str, Any], ...]
 WIDE: Effort = (("xla_cpu_prefer_vector_width", 512),)
 # For many small operations, where handing half of each to another thread costs more than it saves.
 UNSPLIT: Effort = (*WIDE, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"))
-# JAX 0.10 still has the older emitters, which compile in half the time but vectorise less.
-_OLD_EMITTERS = (("xla_cpu_use_fusion_emitters", False),) * (jax.__version_info__ < (0, 11))
+# JAX 0.10 still has the older emitters, which compile in half the time but vectorise less. It also
+# cuts a program in more parts than there are cores to compile them.
+_OLD_EMITTERS = (
+    ("xla_cpu_use_fusion_emitters", False),
+    ("xla_cpu_parallel_codegen_split_count", min(CORES, 32)),
+) * (jax.__version_info__ < (0, 11))
 QUICK: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 1))
 QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
 

@@ -195,7 +195,7 @@ class _Decoder:
         if "custom" in node:
             return self.custom(node["custom"], list(map(self.decode, node["leaves"])))
         return self.block(
-            _block_named(RENAMED_BLOCKS.get(node["block"], node["block"])), node["fields"]
+            _block_named(RENAMED_BLOCKS.get(node["block"]) or node["block"]), node["fields"]
         )
 
     def block(self, kind: type, saved: dict[str, Any]) -> Any:

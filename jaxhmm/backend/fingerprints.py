@@ -23,7 +23,7 @@ LIBRARIES = ("jax", "jaxlib", "equinox", "optax", "blackjax", "numpy", "scipy", 
 # The code of these is pinned by a version or by our source. Any other may change unseen.
 _PINNED = {"jaxhmm", *LIBRARIES, "builtins", "collections", "copyreg", "functools", "_operator"}
 _VARIABLES = ("JAXHMM_", "XLA_FLAGS", "LIBTPU_", "NVIDIA_TF32_", "PJRT_NPROC", "NPROC")
-_HARMLESS = re.compile(r"_log_|logging|traceback|dump|cache|explain", re.IGNORECASE)
+_HARMLESS = re.compile(r"_log_|logging|traceback|dump|cache|explain|one_pass", re.IGNORECASE)
 
 
 def of(*parts: object) -> str | None:
@@ -59,7 +59,7 @@ class _Speller(pickle.Pickler):
         if not isinstance(value, set | frozenset):
             return None
         # A set's order differs between processes. A member with no spelling fails to sort.
-        return sorted([b"", *map(spelled, value)])  # type: ignore[type-var, arg-type]
+        return sorted([b"", *map(spelled, value)])  # type: ignore[list-item]
 
 
 def _source() -> str | None:

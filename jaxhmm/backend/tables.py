@@ -8,6 +8,6 @@ def aligned(table: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     sides = [str.ljust] * left + [str.rjust] * len(widths)
     return [
-        "  ".join(side(*cell) for side, *cell in zip(sides, row, widths, strict=False)).rstrip()
+        "  ".join(side(cell, n) for side, cell, n in zip(sides, row, widths, strict=False)).rstrip()
         for row in table
     ]

@@ -70,7 +70,7 @@ class Kept(Generic[Result]):
         if isinstance(found := self._find(arguments), Executable):
             return found.compiled
         statics, jitted = arguments[: self.n_static], self._jitted(found)
-        structure = jax.tree.structure(arguments[self.n_static :])
+        structure: Any = jax.tree.structure(arguments[self.n_static :])
         jitted.eval_shape(*arguments)  # type: ignore[attr-defined]  # so that refusals come now
         return lambda *leaves: jax.tree.leaves(jitted(*statics, *structure.unflatten(leaves)))
 
@@ -163,9 +163,9 @@ def _load(folder: Path, name: str) -> Executable | None:
         if b"lapack_" in program:
             _bind_lapack()
         results, result = jax.tree.flatten(hollow)
-        trees = map(jax.tree.structure, [((0,) * n_arguments, {}), results])
+        in_tree, out_tree = map(jax.tree.structure, [((0,) * n_arguments, {}), results])
         compiled = serialize_executable.deserialize_and_load(
-            program, *trees, execution_devices=jax.devices()[:1]
+            program, in_tree, out_tree, execution_devices=jax.devices()[:1]
         )
     except Exception:  # whatever the cause, compiling again mends it
         return None

@@ -39,11 +39,17 @@ QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
 
 # Up to this many values in a pass, a job is over before faster code would repay its compilation.
 SMALL_WORK = 2**18
+SMALL_WORK_ONCE = 2**26  # for a program that runs only once
 
 
-def effort_for(work: int, split: bool) -> Effort:
+def expects_one_pass() -> bool:
+    """Whether this process calls a verb once and ends, as the command line says that it does."""
+    return bool(os.environ.get("JAXHMM_ONE_PASS"))
+
+
+def effort_for(work: int, split: bool, once: bool = False) -> Effort:
     """The options for passes over `work` values, whose operations may be worth a `split`."""
-    if work <= SMALL_WORK:
+    if work <= (SMALL_WORK_ONCE if once else SMALL_WORK):
         return (*QUICK, *UNSPLIT)
     return WIDE if split else UNSPLIT
 

@@ -58,9 +58,7 @@ class Plan:
         self.names: Names = model.names
         self.hint: Hashable = model.hint()
         # Whether the parameters are inside their constraints; `None` if the pass must find out.
-        self.valid = None if is_traced(arrays) else not validity.violation(model)
-        if self.batch_shape and not self.valid:
-            self.valid = None
+        self.valid = None if rank or is_traced(arrays) else not validity.violation(model)
         shapes = (self.structure, self.constants, self.batch_shape, self.sizes)
         self._identity = (*shapes, self.hint, self.valid)
         self._hash = hash(self._identity)
@@ -190,11 +188,13 @@ def _checked(
 
 
 def effort_for(plan: Plan, rows: Rows) -> xla.Effort:
-    sizes = plan.sizes
-    if not sizes.light:
-        return xla.UNSPLIT if sizes.small_steps and rows.y.ndim <= 2 else xla.WIDE
-    work = rows.y.size * sizes.regimes * math.prod(plan.batch_shape)
-    return xla.effort_for(work, split=rows.y.ndim <= 2)
+    sizes, once = plan.sizes, xla.expects_one_pass()
+    if sizes.light:
+        work = rows.y.size * sizes.regimes * math.prod(plan.batch_shape)
+        return xla.effort_for(work, split=rows.y.ndim <= 2, once=once)
+    if sizes.small_steps and rows.y.ndim <= 2:
+        return xla.effort_for(0, split=False) if once else xla.UNSPLIT
+    return xla.WIDE
 
 
 @traces.kept(2, lambda plan, task, arrays, state, rows, *_: effort_for(plan, rows))
@@ -252,6 +252,7 @@ def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State,
     rows = Rows(*map(as_series, roles, row, (*plan.sizes[1:4], 1)))
     rows = rows._replace(labels=None if row.labels is None else rows.labels[..., 0])
     result = run(plan, _step_task, arrays, state, rows, None, None)
+    assert result.state is not None
     return result.state, result.probs
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxhmm.backend import threads
-from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing
 from jaxhmm.core import compiled, validity
 from jaxhmm.core import status as checks
 from jaxhmm.core.compiled import Plan, Sizes, Task
@@ -96,7 +96,7 @@ def apply(
         raise_for(status, plan, arrays, data, state, row)
     if length is None:
         return pick(result)
-    if isinstance(result.status, jax.core.Tracer):
+    if is_tracing():
         return pick(_trimmed(result, lambda array: array[:length]))
     found = pick(_trimmed(result, lambda array: np.asarray(array)[:length]))
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, found)
@@ -104,7 +104,7 @@ def apply(
 
 def failure(status: Array) -> int:
     """The status if this is a plain call on one series; otherwise 0."""
-    return 0 if isinstance(status, jax.core.Tracer) or status.ndim else int(np.asarray(status))
+    return 0 if is_tracing() or status.ndim else int(np.asarray(status))
 
 
 def raise_for(
@@ -116,16 +116,14 @@ def raise_for(
             Option("state"),
             f" failed on an earlier row ({Status(earlier).name}); resume from a state before it.",
         )
-    # Under `grad` the status can be read, though what is differentiated is traced.
-    arrays, parts = jax.tree.map(_value_of, (arrays, data.parts))
-    model, data = plan.model(arrays), data._replace(parts=parts)
+    model = plan.model(arrays)
     supports = (part.support for part in validity.blocks(model) if hasattr(part, "support"))
     support = next(supports, None) if status <= Status.UNDEFINED else None
     started = state is not None and bool(plan.engine(arrays).has_started(state.belief))
     try:
         checks.check_data(data, plan.sizes.regimes, plan.sizes.log_table, support, started)
     except InputError as error:
-        if row is not None or len(parts[0].y) > 1:
+        if row is not None or len(data.parts[0].y) > 1:
             raise
         place, *rest = error.message.parts
         raise InputError(place._replace(row=None), *rest) from None  # type: ignore[union-attr, call-arg]
@@ -133,10 +131,6 @@ def raise_for(
     if status == Status.UNRESOLVED:
         checks.check_resolved(data, model)
     raise InputError(checks.explain(status, None if row is None else data.place(None, row)))
-
-
-def _value_of(array: Any) -> Any:
-    return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
 def _apply_to_array(

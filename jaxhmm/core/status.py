@@ -179,7 +179,9 @@ def check_data(
                 place = place._replace(column=None)
             value = getattr(rows, role).flat[flags.argmax()]
             if support is not None and code is Status.IMPOSSIBLE:
-                raise InputError(place, f" is {value:.9g}, which is not {support[column].words}.")
+                raise InputError(
+                    place, f" is {value:.9g}, which is not {support[int(column)].words}."
+                )
             if code is Status.INFINITE:
                 raise InputError(place, " is infinite; use NaN for a missing value.")
             if code is Status.MISSING_COVARIATE:

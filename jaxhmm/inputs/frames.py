@@ -1,6 +1,8 @@
 """pandas and polars tables, in and out."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +13,7 @@ from jaxhmm.inputs.messages import InputError, Option, Place
 
 # narwhals is imported on use: callers with plain arrays need not wait for it.
 LIBRARIES = ("pandas", "polars")
+_ISO_DATE = re.compile(r"\d{4}-\d\d")
 
 
 class DataFrame(Protocol):
@@ -29,7 +32,8 @@ def is_table(value: Any) -> bool:
 
 @functools.cache
 def _is_table_type(kind: type) -> bool:
-    return any(base.__module__.partition(".")[0] in LIBRARIES for base in kind.__mro__)
+    theirs = any(base.__module__.partition(".")[0] in LIBRARIES for base in kind.__mro__)
+    return theirs and hasattr(kind, "__len__")  # a marker such as `pd.NA` is none
 
 
 def index_of(value: Any) -> Any:
@@ -40,6 +44,10 @@ def index_of(value: Any) -> Any:
 def _wrap(value: Any) -> Any:
     import narwhals as nw
 
+    if hasattr(value, "factorize") and not hasattr(value, "iloc"):  # an index, or `.values`
+        import pandas as pd
+
+        value = pd.Series(value)
     if getattr(getattr(value, "columns", None), "has_duplicates", False):
         repeated = value.columns[value.columns.duplicated()][0]
         raise InputError(f"The table has more than one column named {repeated!r}.")
@@ -99,16 +107,18 @@ def read_numbers(
 
 
 def time_columns(value: Any) -> dict[str, np.ndarray]:
-    """The columns of a DataFrame that hold dates, with or without a time of day."""
+    """The columns of a DataFrame that hold dates, or text that begins with an ISO date."""
     import narwhals as nw
 
-    table = _wrap(value)
-    kinds = table.schema if isinstance(table, nw.DataFrame) else {}
-    return {
-        name: table.get_column(name).dt.timestamp("us").cast(nw.Float64).to_numpy()
-        for name, kind in kinds.items()
-        if kind in (nw.Date, nw.Datetime)
-    }
+    table, found = _wrap(value), {}
+    for column in table.iter_columns() if isinstance(table, nw.DataFrame) else ():
+        if column.dtype in (nw.Date, nw.Datetime):
+            found[column.name] = column.dt.timestamp("us").cast(nw.Float64).to_numpy()
+        elif column.dtype == nw.String and len(column) and _ISO_DATE.match(str(column[0])):
+            with contextlib.suppress(ValueError):
+                days = column.fill_null("NaT").to_numpy().astype("U10")
+                found[column.name] = days.astype("datetime64[D]")
+    return found
 
 
 def _order(column: Any) -> tuple | None:

@@ -98,7 +98,7 @@ class Data(NamedTuple):
         name: str | int | None = None
         if column is not None and slot < 3:
             width = first[slot].shape[-1] if first[slot].ndim > 1 else 1
-            known = self.names[slot]
+            known = self.names[:3][slot]
             name = known[column] if known and len(known) == width else column if width > 1 else None
         several = self.is_list or first.y.ndim > 2
         return Place(argument, series if several else None, row, name, times.label(index, row))
@@ -141,7 +141,8 @@ def read(
     numbered, regime_names = each[3], names.regime_names
     if labels is not None:
         numbered, regime_names = labelling.encode(each[3], regime_names, learn=learn)
-    columns, parts, indexes, categories = list(names[:3]), [], [], {}
+    columns, parts, indexes = list(names[:3]), [], []
+    categories: dict[int, tuple[str, ...]] = {}
     for position, given in enumerate(zip(*each, strict=True)):
         number = position if is_list else None
         indexes.append(_shared_index(given, number))

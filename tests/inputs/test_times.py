@@ -40,9 +40,12 @@ def test_an_index_of_times_that_go_back_is_refused_at_the_first_such_row(index):
         assert error.value.row == row
 
 
+@pytest.mark.parametrize(
+    "dates", [DATES.to_numpy(), list(DATES.astype(str))], ids=["dates", "text"]
+)
 @pytest.mark.parametrize("library", [pd, pl])
-def test_a_column_of_dates_shows_time_too(library):
-    table = library.DataFrame({"date": DATES.to_numpy(), "due": DATES[::-1].to_numpy(), "y": Y})
+def test_a_column_of_dates_shows_time_too(library, dates):
+    table = library.DataFrame({"date": dates, "due": DATES[::-1].to_numpy(), "y": Y})
     MODEL.filter(table)
     with pytest.raises(jh.InputError, match="sort the rows by 'date'"):
         MODEL.filter(table[["date", "y"]][::-1])

@@ -32,6 +32,7 @@ TABLE = pd.DataFrame({"sky": SKY, "size": SIZE}, pd.date_range("2020-01-01", per
         TABLE.to_numpy(),
         TABLE.to_numpy().astype(str),
         TABLE.to_numpy().tolist(),
+        TABLE.convert_dtypes().to_numpy().tolist(),
         pl.DataFrame({"sky": SKY, "size": SIZE}),
         pl.DataFrame({"sky": SKY, "size": SIZE}).cast({"sky": pl.Categorical}),
     ],
@@ -54,6 +55,11 @@ def test_an_alphabet_is_learnt_from_all_series_and_keeps_a_declared_order():
         pl.Series(["high", "low", "mid"], dtype=pl.Enum(order)),
     ):
         assert series.read(ordered).names.alphabets == (("low", "mid", "high"),)
+
+
+@pytest.mark.parametrize("y", [pd.Categorical(SKY), TABLE["sky"].values, [*SKY[:5], pd.NA]])
+def test_the_values_of_a_pandas_column_are_a_series(y):
+    assert_array_equal(series.read(y).parts[0].y, CODES[:, :1])
 
 
 def test_a_word_that_looks_like_a_number_is_not_taken_for_a_code():

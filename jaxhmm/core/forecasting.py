@@ -33,7 +33,7 @@ def forecast(
     **inputs: Any,
 ) -> Forecast | list[Forecast]:
     """The work of `Model.forecast`. `inputs` go with `y`."""
-    horizon, plan = check_count("horizon", horizon), model.plan()[0]
+    horizon, (plan, arrays) = check_count("horizon", horizon), model.plan()
     gaps: list[Rows | None] = []
     if y is not None:
         data = series.read(y, **inputs, names=plan.names, learn=False)
@@ -41,7 +41,7 @@ def forecast(
             list, zip(*(split_off_gap(rows, plan.sizes.order) for rows in data.parts), strict=True)
         )
         data = data._replace(parts=parts)
-        state = dispatch.apply(*model.plan(), compiled.filter_task, data, state, key, _state_of)
+        state = dispatch.apply(plan, arrays, compiled.filter_task, data, state, key, _state_of)
     elif state is None:
         raise InputError("`forecast` needs the past rows ", Option("y"), ", or a `state`.")
     elif given := [name for name, value in inputs.items() if value is not None]:
@@ -53,9 +53,8 @@ def forecast(
 
     def one(model: Any, number: int, state: Any, *given: Any, strict: bool) -> Forecast:
         future = future_rows(plan, horizon, *given, prefix="future_")  # type: ignore[misc]
-        return _from_state(
-            *model.plan(), state, gaps[number] if gaps else None, future, key, strict
-        )
+        own, values = model.plan()
+        return _from_state(own, values, state, gaps[number] if gaps else None, future, key, strict)
 
     if not isinstance(state, list | tuple):
         return one(model, 0, state, future_exog, future_covariates, strict=True)

@@ -45,10 +45,7 @@ def violation(model: PyTree) -> str | None:
 
 def holds(model: PyTree) -> Bool[Array, ""]:
     """Whether every parameter is inside its constraint. It can be traced."""
-    flags = (
-        getattr(rule, "holds", jnp.isfinite)(jnp.asarray(value)).all()
-        for _, _, rule, value in _constrained(model)
-    )
+    flags = (rule.holds(jnp.asarray(value)).all() for _, _, rule, value in _constrained(model))
     return reduce(jnp.logical_and, flags, jnp.ones((), bool))
 
 

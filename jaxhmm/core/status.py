@@ -23,8 +23,6 @@ UNRESOLVED_ROWS = 3
 TYPICAL_ROWS = 32
 # Up to this many values, a check costs less than the branch that would skip it.
 QUICK_SCREEN = 4096
-# The field in which a block keeps its coefficients of each input.
-COEFFICIENTS = {"exog": "exog", "covariates": "effects"}
 
 
 class Status(enum.IntEnum):
@@ -114,9 +112,9 @@ def resolution_limit(noise: Array | np.ndarray | float) -> Array | np.ndarray | 
 
 def _unresolved_inputs(rows: Rows, model: PyTree) -> Iterator[tuple[str, Array]]:
     """Flags on the regressors and covariates whose term, once rounded, could be far out."""
-    for role, field in COEFFICIENTS.items():
+    for role in ("exog", "covariates"):
         if (values := getattr(rows, role)) is not None:
-            terms = abs(values) * validity.slopes(model, field, values.shape[-1])
+            terms = abs(values) * validity.slopes(model, role, values.shape[-1])
             yield role, terms > resolution_limit(1.0)
 
 

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.backend.numerics import is_float_array
-from jaxhmm.core.constraints import Constraint
 from jaxhmm.core.parameters import Block
 
 
@@ -25,19 +23,19 @@ def blocks(tree: PyTree) -> Iterator[Block]:
             yield from blocks(list(vars(node).values()))
 
 
-def _constrained(model: PyTree) -> Iterator[tuple[Block, str, Constraint, Array]]:
+def _constrained(model: PyTree) -> Iterator[tuple[Block, dataclasses.Field, Array]]:
     for block in blocks(model):
         for field in dataclasses.fields(block):
             value = getattr(block, field.name)
             if "constraint" in field.metadata and value is not None:
-                yield block, field.name, field.metadata["constraint"], value
+                yield block, field, value
 
 
 def violation(model: PyTree) -> str | None:
     """In words, the first parameter of a concrete model that is outside its constraint."""
-    for block, name, constraint, value in _constrained(model):
+    for block, field, value in _constrained(model):
         try:
-            constraint.check(name, np.asarray(value))
+            field.metadata["constraint"].check(field.name, np.asarray(value))
         except ValueError as error:
             return f"{type(block).__name__}: {str(error).removesuffix('.')}"
     return None
@@ -45,20 +43,23 @@ def violation(model: PyTree) -> str | None:
 
 def holds(model: PyTree) -> Bool[Array, ""]:
     """Whether every parameter is inside its constraint. It can be traced."""
-    flags = (rule.holds(jnp.asarray(value)).all() for _, _, rule, value in _constrained(model))
+    flags = (
+        field.metadata["constraint"].holds(jnp.asarray(value)).all()
+        for _, field, value in _constrained(model)
+    )
     return reduce(jnp.logical_and, flags, jnp.ones((), bool))
 
 
-def slopes(model: PyTree, field: str, width: int) -> Float[Array, " columns"]:
-    """The most that one unit of each input column adds to a level, in units of its noise.
+def slopes(model: PyTree, role: str, width: int) -> Float[Array, " columns"]:
+    """The most that one unit of each column of "exog" or "covariates" adds to a level.
 
-    A block keeps such coefficients in `field`, with the columns last. One that has no noise
-    works in logs or logits, whose unit is 1.
+    It is in units of the block's noise. One that has none works in logs or logits, whose unit is 1.
     """
     steepest = jnp.zeros(width)
-    for block in blocks(model):
-        value = vars(block).get(field)
-        if value is None or not is_float_array(value) or value.shape[-1:] != (width,):
+    for block, field, value in _constrained(model):
+        is_slope = field.metadata.get("role") == "slope" or field.name == "exog"
+        is_chain = hasattr(block, "n_covariates")
+        if not is_slope or is_chain != (role == "covariates") or jnp.shape(value)[-1:] != (width,):
             continue
         noise = block.noise() if hasattr(block, "noise") else None
         if noise is not None:

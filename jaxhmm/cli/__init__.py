@@ -19,6 +19,7 @@ def main() -> NoReturn:
     """Set the process up, and run the command in `sys.argv`."""
     # JAX reads this when it is imported, which `--help` and most refusals never do.
     os.environ["JAX_ENABLE_X64"] = "1"
+    os.environ["JAXHMM_ONE_PASS"] = "1"  # so that the library favours quick compilation
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

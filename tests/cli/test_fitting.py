@@ -213,6 +213,9 @@ def test_words_are_symbols_and_keep_their_meaning_in_a_file_that_lacks_some(fram
     table[20:21].to_csv("one.csv", index=False)
     assert jaxhmm("filter m one.csv").table.regime[0] == found.regime[20]
     assert "mean_sky" not in jaxhmm("forecast m sky.csv --horizon 2").table
+    table[["sky"]].to_csv("bare.csv", index=False)
+    lines = Path("bare.csv").read_text().splitlines(keepends=True)
+    assert jaxhmm("filter m -", lines).table.p_0.equals(jaxhmm("filter m bare.csv").table.p_0)
     table.assign(sky="snow").to_csv("snow.csv", index=False)
     assert (
         "line 2, column 'sky': 'snow' is not one of 'hail'" in jaxhmm("filter m snow.csv").refusal

@@ -369,6 +369,20 @@ def test_real_downloads_are_read_rightly(
     np.testing.assert_allclose(values[[0, -1], data.recipe.signals.index(column)], ends, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sky\n" + "sun\nrain\n" * 4 + "hail\n",
+        "Weather\nsky,id\n" + "sun,a\nrain,a\n" * 4 + "hail,a\n",
+    ],
+)
+def test_a_file_of_words_alone_loses_no_row(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    data = data_to_fit(tmp_path / "a.csv", SourceOptions(columns="sky"), InputOptions())
+    assert data.recipe.alphabets == (("hail", "rain", "sun"),)
+    assert data.series[0].values[:, 0].tolist() == [2, 1] * 4 + [0]
+
+
 def test_a_note_above_the_header_names_no_column(read):
     assert read("From Smith, Inc.\n\n,y,z\n202401,1.5,2\n202402,4,1\n").times.name == "date"
 

@@ -112,7 +112,9 @@ def _follow(
 
     try:
         with ExitStack() as opened:
-            for table in stream_tables(reading, wanted_names(source, recipe)):
+            for table in stream_tables(
+                reading, wanted_names(source, recipe), any(recipe.alphabets)
+            ):
                 if not names:
                     named, recipe = settle(table, recipe, source, labels)
                     names = dict(zip(table.frame.columns, named.frame.columns, strict=True))

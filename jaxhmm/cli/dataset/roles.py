@@ -19,7 +19,7 @@ _PERIODS = (*CALENDAR, "quarter", "week", "period")
 
 
 def assign_roles(table: FileTable, recipe: Recipe, *, flags: bool = False) -> Recipe:
-    """Fill in what `recipe` leaves open. `flags` lets 0 and 1, or else words, be signals."""
+    """Fill in what `recipe` leaves open. `flags` lets columns of 0 and 1 be signals."""
     claimed: dict[str, str] = {}
     for role, names in recipe.roles():
         for name in names:
@@ -200,8 +200,11 @@ def _find_signals(
         if binary and len(binary) < len(signals):
             skipped["only 0 and 1, like labels; name them in --columns to use them"] = binary
             signals = [name for name in signals if name not in binary]
-    if flags and not signals and skipped.get("text"):
-        signals = skipped.pop("text")
+    if not signals:
+        texts = skipped.pop("text", [])
+        signals = [name for name in texts if 2 * table.frame[name].n_unique() <= table.frame.height]
+        if others := [name for name in texts if name not in signals]:
+            skipped["text"] = others
     reasons = "; ".join(f"{listed(names)} ({reason})" for reason, names in skipped.items())
     if not signals:
         found = f", only {reasons}" if reasons else ""

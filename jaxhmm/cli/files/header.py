@@ -21,7 +21,7 @@ _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/%°].*|[mkµu]?[smgVAWN]|[kM]?(Hz|Pa)|deg.?|ppm|percent|USD|EUR"
 )
 _DIRTY = re.compile(r"(\w+ |[<>~≈] ?)?-?\d+[.,]\d+\D?")
-_FIGURE = r"^\W{0,2}\d\S*( \d.*)?$"  # a quick sign that a row is data
+_FIGURE = r"^\W{0,2}\d(\S{4}|\S{0,3}$)"  # a quick sign that a row is data
 _SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|summe|average|mean)\b:?")
 
 
@@ -54,10 +54,13 @@ def _trimmed(row: Row) -> Row:
     return row[: max((at + 1 for at, cell in enumerate(row) if cell is not None), default=0)]
 
 
-def find_header(cells: Cells, reading: Reading, wanted: Sequence[str]) -> Header | None:
+def find_header(
+    cells: Cells, reading: Reading, wanted: Sequence[str], words: bool
+) -> Header | None:
     """Look at the first rows; None if no row of data is among them.
 
-    `wanted` are names that the caller expects, which settle a doubt between two rows.
+    `wanted` are names that the caller expects, which settle a doubt between two rows. With
+    `words`, rows that hold no number may be data.
     """
     rows = cells.grid.head(HEAD_ROWS).rows()
     body = [row for row in rows[::-1] if "v" in map(_kind, row)]
@@ -68,12 +71,15 @@ def find_header(cells: Cells, reading: Reading, wanted: Sequence[str]) -> Header
         # Today's rows may all be missing, and are rows still.
         valued = tuple(at for at, own in enumerate(rows[0]) if fold(own or "") in map(fold, wanted))
         start = 1 if valued and "w" not in _kinds(rows[1], valued) else None
+        if start is None and words and not body:
+            merits = [(_merit(row, wanted)[0], sum(map(bool, row))) for row in rows]
+            start, valued = merits.index(max(merits)) + 1, ()
     if start == 0 and not _counts_columns(rows[0]):
         reading.note("There is no header, so the columns are column_1, column_2 and so on.")
         return Header(tuple(f"column_{at + 1}" for at in range(cells.grid.width)), 0, [], valued)
     if start is None or (start := max(start, 1)) == len(rows):
         return None
-    row = max(range(start), key=lambda index: (_merit(rows[index], wanted), index))
+    row = max(range(start), key=lambda at: (_merit(rows[at], wanted), at)) if valued else start - 1
     start = next((i for i in range(row + 1, start) if _is_data(rows[i], valued)), start)
     if start > 1:
         named, first = cells.lines[[row, start]]
@@ -186,9 +192,9 @@ def without_footer(cells: Cells, header: Header, reading: Reading) -> Cells:
         if _SUMMARY.fullmatch(first) and first not in cells.grid.row(0):
             return True
         # A row whose only values are missing is still data if it has the usual width.
-        wordy = "w" in kinds or (len(_trimmed(row)) == 1 and first != cells.grid[at - 1, 0])
+        wordy = "w" in kinds or (len(_trimmed(row)) == 1 and first not in cells.grid[:at, 0])
         dirty = any(_DIRTY.fullmatch(cell or "") for cell in row)
-        return _kind(first) == "w" and wordy and "v" not in kinds and not dirty
+        return _kind(first) == "w" and wordy and bool(kinds) and "v" not in kinds and not dirty
 
     if footer := list(takewhile(is_footer, range(len(cells.lines) - 1, 0, -1)[:HEAD_ROWS])):
         reading.note(f"Skipping the notes or totals from line {cells.lines[footer[-1]]} on.")

@@ -34,20 +34,20 @@ def find_table(cells: Cells | pl.DataFrame, reading: Reading, wanted: Sequence[s
     if isinstance(cells, pl.DataFrame):
         if cells.height:
             return FileTable(cells, np.arange(cells.height) + 1, reading)
-    elif header := find_header(cells, reading, wanted):
+    elif header := find_header(cells, reading, wanted, words=True):
         cells, _ = data_rows(cells[header.start :], header, reading)
         if cells.grid.height:
             return _named(without_footer(cells, header, reading), header, reading)
     raise ValueError(_NO_ROWS.format(reading.source))
 
 
-def stream_tables(reading: Reading, wanted: Sequence[str]) -> Iterator[FileTable]:
+def stream_tables(reading: Reading, wanted: Sequence[str], words: bool) -> Iterator[FileTable]:
     """The first lines are held back until a row of data shows which of them was the header."""
     head, header, separator, next_line = "", None, None, 1
     for text in _arriving_lines(reading):
         if header is None:
             cells = split_text(head := head + text, reading)
-            if header := find_header(cells, reading, wanted):
+            if header := find_header(cells, reading, wanted, words):
                 cells, separator = cells[header.start :], cells.separator
             elif cells.grid.height > HEAD_ROWS:
                 break

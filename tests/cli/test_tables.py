@@ -179,3 +179,13 @@ def test_regular_dates_continue_as_in_pandas(frequency):
 def test_irregular_times_are_not_continued():
     assert following(pl.Series([dt.date(2024, 1, day) for day in (1, 9, 12)]), 2) is None
     assert following(pl.Series([0.5, 1.0, 1.5]), 2).to_list() == [2.0, 2.5]
+
+
+def test_a_covariate_may_be_missing_only_where_it_drives_no_transition(frame):
+    frame["x"] = np.cos(np.arange(120.0))
+    frame.assign(x=frame.x.shift(1)).to_csv("lagged.csv", index=False)
+    frame.assign(x=frame.x.mask(frame.index == 7)).to_csv("holed.csv", index=False)
+    succeeds("fit lagged.csv -o m --covariates x")
+    assert len(jaxhmm("filter m lagged.csv").table) == 120
+    for command in ("fit holed.csv -o n --covariates x", "filter m holed.csv"):
+        assert "Line 9 (2001-08-01), column 'x' of holed.csv" in jaxhmm(command).refusal

@@ -122,7 +122,7 @@ def arrange(table: FileTable, recipe: Recipe, *, streamed: bool = False) -> File
         ticks,
         _signals(table, recipe),
         _matrix(table, recipe, recipe.exog) if recipe.exog else None,
-        _covariates(table, recipe) if recipe.covariates else None,
+        _matrix(table, recipe, recipe.covariates) if recipe.covariates else None,
         labelling.encode(table, recipe.labels, recipe.classes) if recipe.labels else None,
     )
     series = [
@@ -188,13 +188,6 @@ def _signals(table: FileTable, recipe: Recipe) -> np.ndarray:
     if recipe.transform == "log-return":
         for name, column in zip(recipe.signals, values.T, strict=True):
             table.refuse(name, column <= 0, "has no logarithm; use --transform diff")
-    return values
-
-
-def _covariates(table: FileTable, recipe: Recipe) -> np.ndarray:
-    values = _matrix(table, recipe, recipe.covariates)
-    for name, column in zip(recipe.covariates, values.T, strict=True):
-        table.refuse(name, np.isnan(column), "is missing, which a covariate may not be")
     return values
 
 

@@ -165,8 +165,8 @@ def data_rows(cells: Cells, header: Header, reading: Reading) -> tuple[Cells, bo
     odd |= ~pl.any_horizontal(False, *figures).fill_null(False)
     unusual = cells.grid.select(odd.arg_true()).to_series()
     kept, titles, end = np.ones(len(lines), bool), dict[int, int](), len(lines)
-    for at, row in zip(unusual, cells.grid[unusual].rows(), strict=True):
-        kinds, row, top = _kinds(row, header.valued), _trimmed(row), titles.get(at - 1, at)
+    for at, whole in zip(unusual, cells.grid[unusual].rows(), strict=True):
+        kinds, row, top = _kinds(whole, header.valued), _trimmed(whole), titles.get(at - 1, at)
         again, comment = row in header.above, (row[0] or "").startswith("# ")
         kept[at] = not (again or comment)
         if (

@@ -13,7 +13,7 @@ _MONTHS, _WEEKDAYS = "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC", "SUNMONTUEWEDTHUFRI
 def read_parquet(path: Path) -> pl.DataFrame:
     """Columns of any other type, such as bytes or lists, are left out."""
     os.environ["POLARS_IGNORE_TIMEZONE_PARSE_ERROR"] = "1"  # or an offset like +05:30 is fatal
-    os.environ["POLARS_UNKNOWN_EXTENSION_TYPE_BEHAVIOR"] = "load_as_storage"
+    os.environ["POLARS_UNKNOWN_EXTENSION_TYPE_BEHAVIOR"] = "load_as_storage"  # polars 1 warns
     try:
         raw = path.read_bytes()
         frame, pandas = pl.read_parquet(raw), pl.read_parquet_metadata(raw).get("pandas", "{}")
@@ -22,7 +22,7 @@ def read_parquet(path: Path) -> pl.DataFrame:
     for entry in json.loads(pandas).get("columns", ()):
         name, (kind, _, frequency) = entry["field_name"], entry["numpy_type"].partition("[")
         if kind == "period" and name in frame.columns:
-            starts = _period_starts(frame[name], frequency[:-1])
+            starts = _period_starts(frame[name].to_physical(), frequency[:-1])
             frame = frame.with_columns(starts.alias(name))
     return pl.DataFrame([plain for column in frame if (plain := _plain(column)) is not None])
 

@@ -9,6 +9,7 @@ import functools
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -32,6 +33,11 @@ class Executable(NamedTuple):
     result: PyTreeDef
 
 
+class _Location(NamedTuple):
+    folder: Path
+    name: str
+
+
 def kept(
     n_static: int, effort: Callable[..., xla.Effort] = lambda *_: ()
 ) -> Callable[[Callable[..., Result]], "Kept[Result]"]:
@@ -52,13 +58,13 @@ class Kept(Generic[Result]):
         self.function, self.n_static, self.effort = function, n_static, effort
         self._jitted = functools.cache(self._jit)
         self._by_call: dict[tuple, Executable | xla.Effort] = {}
-        self._by_name: dict[str, Executable] = {}  # NumPy and JAX arrays share a program
+        # By name, NumPy and JAX arrays share a program. Each entry is a wait for it.
+        self._by_name: dict[str, Callable[[], Executable]] = {}
 
     def __call__(self, *arguments: Any) -> Result:
         if is_tracing():  # only an outermost `jit` may have options
             return self._jitted(())(*arguments)
-        leaves, structure = jax.tree_util.tree_flatten(arguments[self.n_static :])
-        key = (arguments[: self.n_static], structure, xla.call_settings(), *map(_kind, leaves))
+        leaves, key = self._keyed(arguments)
         if (found := self._by_call.get(key)) is None:
             found = _remembered(self._by_call, key, self._find(arguments))
         if isinstance(found, Executable):
@@ -74,24 +80,78 @@ class Kept(Generic[Result]):
         jitted.eval_shape(*arguments)  # type: ignore[attr-defined]  # so that refusals come now
         return lambda *leaves: jax.tree.leaves(jitted(*statics, *structure.unflatten(leaves)))
 
+    def prepare(self, *arguments: Any) -> Result | None:
+        """Start to compile a call that is to come, and return the shapes of its result.
+
+        They can stand for arguments in the next `prepare`, so one program is traced while
+        another compiles. It returns `None` if there is nothing to gain: the program is at hand,
+        or cannot be kept.
+        """
+        if is_tracing() or self._keyed(arguments)[1] in self._by_call:
+            return None
+        place = self._place(arguments)
+        if place is None or place.name in self._by_name or store.has(*place):
+            return None
+        lowered, result = self._lowered(arguments)
+        future = _compilers().submit(_compiled, lowered, result, place)
+        _remembered(self._by_name, place.name, future.result)
+        return result.unflatten(
+            jax.ShapeDtypeStruct(out.shape, out.dtype, weak_type=out.weak_type)
+            for out in lowered.out_info
+        )
+
+    def _keyed(self, arguments: tuple) -> tuple[list, tuple]:
+        leaves, structure = jax.tree_util.tree_flatten(arguments[self.n_static :])
+        kinds = map(_kind, leaves)
+        return leaves, (arguments[: self.n_static], structure, xla.call_settings(), *kinds)
+
     def _jit(self, effort: xla.Effort) -> Callable:
         options, statics = xla.compiler_options(effort), range(self.n_static)
         return jax.jit(self.function, static_argnums=statics, compiler_options=options)
 
     def _find(self, arguments: tuple) -> Executable | xla.Effort:
         """The executable, loaded or made and saved; or else the options for a plain `jit`."""
-        effort, statics = self.effort(*arguments), arguments[: self.n_static]
+        if (place := self._place(arguments)) is None:
+            return self.effort(*arguments)
+        if (wait := self._by_name.pop(place.name, None)) is not None:
+            found = wait()
+        else:
+            found = _load(place) or _compiled(*self._lowered(arguments), place)
+        _remembered(self._by_name, place.name, lambda: found)
+        return found
+
+    def _place(self, arguments: tuple) -> _Location | None:
         leaves, structure = jax.tree.flatten(arguments[self.n_static :])
         if (folder := store.folder()) is None or not _is_plain(leaves):
-            return effort
-        types = [repr(jax.typeof(leaf)) for leaf in leaves]
-        place = (self.function.__module__, self.function.__qualname__)
-        if (name := fingerprints.of(place, statics, structure, types, effort)) is None:
-            return effort
-        if (found := self._by_name.get(name) or _load(folder, name)) is None:
-            found = _compile(self.function, statics, structure, leaves, effort)
-            _save(folder, name, found)
-        return _remembered(self._by_name, name, found)
+            return None
+        name = fingerprints.of(
+            (self.function.__module__, self.function.__qualname__, self.effort(*arguments)),
+            (arguments[: self.n_static], structure, [repr(jax.typeof(leaf)) for leaf in leaves]),
+        )
+        return None if name is None else _Location(folder, name)
+
+    @collector.paused()
+    def _lowered(self, arguments: tuple) -> tuple[jax.stages.Lowered, PyTreeDef]:
+        """The function from leaves to leaves, and the structure of its result."""
+        leaves, structure = jax.tree_util.tree_flatten(arguments[self.n_static :])
+        found = []
+
+        def flat(*leaves: object) -> list:
+            result = self.function(*arguments[: self.n_static], *structure.unflatten(leaves))
+            found.append(jax.tree.structure(result))
+            return jax.tree.leaves(result)
+
+        flat.__name__ = self.function.__name__
+        if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            # What comes out of JAX's own cache serialises without its kernels, so make that miss.
+            flat.__name__ += f"_{uuid.uuid4().hex}"
+        # From the types alone: a result must not be tied to a device because these arguments were.
+        types = [
+            jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+            for kind in map(jax.typeof, leaves)
+        ]
+        options = xla.compiler_options(self.effort(*arguments))
+        return jax.jit(flat, compiler_options=options).lower(*types), found[0]
 
 
 def _kind(leaf: Any) -> tuple:
@@ -120,31 +180,18 @@ def _is_plain(leaves: Sequence[object]) -> bool:
     return all(leaf.sharding == default for leaf in leaves if isinstance(leaf, jax.Array))
 
 
-@collector.paused()
-def _compile(
-    function: Callable, statics: tuple, structure: PyTreeDef, leaves: list, effort: xla.Effort
-) -> Executable:
-    found = []
-
-    def flat(*leaves: object) -> list:
-        results, tree = jax.tree.flatten(function(*statics, *structure.unflatten(leaves)))
-        found.append(tree)
-        return results
-
-    flat.__name__ = function.__name__
-    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        # What comes out of JAX's own cache serialises without its kernels, so make that miss.
-        flat.__name__ += f"_{uuid.uuid4().hex}"
-    # From the types alone: a result must not be tied to a device because these arguments were.
-    types = [
-        jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
-        for kind in map(jax.typeof, leaves)
-    ]
-    lowered = jax.jit(flat, compiler_options=xla.compiler_options(effort)).lower(*types)
-    return Executable(lowered.compile(), found[0])
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(xla.CORES, 2), "jaxhmm-compiler")
 
 
-def _save(folder: Path, name: str, executable: Executable) -> None:
+def _compiled(lowered: jax.stages.Lowered, result: PyTreeDef, place: _Location) -> Executable:
+    executable = Executable(lowered.compile(), result)
+    _save(place, executable)
+    return executable
+
+
+def _save(place: _Location, executable: Executable) -> None:
     # JAX refuses a program that calls back into Python, with an error of any kind.
     with contextlib.suppress(Exception):
         program, arguments, _ = serialize_executable.serialize(executable.compiled)
@@ -152,11 +199,11 @@ def _save(folder: Path, name: str, executable: Executable) -> None:
         hollow = executable.result.unflatten([0] * executable.result.num_leaves)
         survives = jax.tree.structure(pickle.loads(pickle.dumps(hollow))) == executable.result
         if survives and fingerprints.source_is_unchanged():
-            store.write(folder, name, pickle.dumps((program, arguments.num_leaves, hollow)))
+            store.write(*place, pickle.dumps((program, arguments.num_leaves, hollow)))
 
 
-def _load(folder: Path, name: str) -> Executable | None:
-    if (contents := store.read(folder, name)) is None:
+def _load(place: _Location) -> Executable | None:
+    if (contents := store.read(*place)) is None:
         return None
     try:
         program, n_arguments, hollow = pickle.loads(contents)

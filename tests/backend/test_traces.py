@@ -86,6 +86,15 @@ def test_other_source_hardware_or_flags_get_another_program(fresh, monkeypatch, 
     assert fresh.traced == [2, 2]
 
 
+def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh):
+    power = fresh()
+    power.prepare(3, power.prepare(2, X).probs)
+    assert fresh.traced == [2, 3]
+    assert_array_equal(power(3, power(2, X).probs).probs, X**6)
+    assert power.prepare(2, X) is fresh().prepare(2, X) is None
+    assert fresh.traced == [2, 3]
+
+
 def test_nothing_is_kept_once_the_source_has_changed_under_the_process(fresh, folder, monkeypatch):
     monkeypatch.setattr(fingerprints, "_source", lambda: "upgraded since the import")
     fresh()(2, X)

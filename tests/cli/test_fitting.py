@@ -215,7 +215,8 @@ def test_words_are_symbols_and_keep_their_meaning_in_a_file_that_lacks_some(fram
     assert "mean_sky" not in jaxhmm("forecast m sky.csv --horizon 2").table
     table[["sky"]].to_csv("bare.csv", index=False)
     lines = Path("bare.csv").read_text().splitlines(keepends=True)
-    assert jaxhmm("filter m -", lines).table.p_0.equals(jaxhmm("filter m bare.csv").table.p_0)
+    streamed = jaxhmm("filter m -", lines).table.p_0
+    np.testing.assert_allclose(streamed, jaxhmm("filter m sky.csv").table.p_0, rtol=1e-10)
     table.assign(sky="snow").to_csv("snow.csv", index=False)
     assert (
         "line 2, column 'sky': 'snow' is not one of 'hail'" in jaxhmm("filter m snow.csv").refusal

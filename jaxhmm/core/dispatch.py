@@ -175,7 +175,7 @@ def _apply_to_list(
         rows, lengths = series.stack([parts[number] for number in members], length, float_dtype())
         group_plan, group_arrays, state = plan, arrays, states
         if plan.batch_shape:
-            group_arrays = [array[numbers] for array in arrays]
+            group_arrays = members_of(arrays, numbers)
             group_plan = Plan(plan.model(group_arrays))
         if isinstance(states, list | tuple):
             state = _stack_states([states[number] for number in members])
@@ -185,6 +185,13 @@ def _apply_to_list(
         for number, result in zip(members, _unstack(batch, lengths), strict=True):
             results[number] = result
     return results
+
+
+def members_of(arrays: list[Any], numbers: int | np.ndarray) -> list[Any]:
+    """Some models of a batch. Concrete ones are picked on the host, where nothing compiles."""
+    if is_tracing() or jax.process_count() > 1:
+        return [array[numbers] for array in arrays]
+    return jax.device_put([np.asarray(array)[numbers] for array in arrays])
 
 
 def _stack_states(states: list[State]) -> State:

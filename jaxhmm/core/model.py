@@ -421,7 +421,7 @@ class Model(Block):
             number: Its place along the first axis of the batch.
         """
         plan, arrays = self.plan()
-        return plan.model([array[number] for array in arrays]) if plan.batch_shape else self
+        return plan.model(dispatch.members_of(arrays, number)) if plan.batch_shape else self
 
 
 class Generative(Model):

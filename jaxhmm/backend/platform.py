@@ -17,28 +17,34 @@ UNREPORTED_BYTES = 2**32
 Result = TypeVar("Result")
 
 
-def _asked_for() -> bool:
+def _asked_for() -> bool | None:
     if (value := os.environ.get(VARIABLE, "")) not in ("", "accelerator"):
         raise ValueError(f'{VARIABLE} is {value!r}, but must be "accelerator" or unset.')
-    return bool(value)
+    return True if value else None
 
 
 # Part of the key of JAX's caches, so a program traced for one schedule never serves the other.
-_FORCED = jax.make_user_context(_asked_for())
+_ACCELERATOR = jax.make_user_context(_asked_for())
+
+
+def scheduled_for(accelerator: bool | None) -> contextlib.AbstractContextManager:
+    """A scope, in this thread, with an accelerator's schedule, a CPU's, or the device's own."""
+    return _ACCELERATOR(accelerator)
 
 
 def as_accelerator(forced: bool = True) -> contextlib.AbstractContextManager:
     """A scope, in this thread, in which any device is scheduled as an accelerator."""
-    return _FORCED(forced)
+    return scheduled_for(forced or None)
 
 
 def is_forced() -> bool:
-    return _FORCED.value
+    return bool(_ACCELERATOR.value)
 
 
 def is_accelerator() -> bool:
     """Whether JAX's default device is a GPU or a TPU, or is to be scheduled as one."""
-    return is_forced() or jax.default_backend() != "cpu"
+    chosen = _ACCELERATOR.value
+    return jax.default_backend() != "cpu" if chosen is None else chosen
 
 
 def device_memory() -> int:
@@ -53,6 +59,6 @@ def by_platform(
 
     Unlike `is_accelerator`, this is also right for a program that is exported. It traces both.
     """
-    if is_forced():
-        return accelerator(*arrays)
+    if _ACCELERATOR.value is not None:
+        return (accelerator if _ACCELERATOR.value else cpu)(*arrays)
     return jax.lax.platform_dependent(*arrays, cpu=cpu, default=accelerator)

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
+from jaxhmm.backend.deferred import expanded
+
 Built = TypeVar("Built")
 
 REMEMBERED = 32
@@ -85,8 +87,9 @@ class _Digests:
             return source + "".join(kind).encode()
 
         for equation in jaxpr.eqns:
-            self.calls_back |= "callback" in equation.params
-            options = [value for name, value in sorted(equation.params.items()) if name != "name"]
+            given = expanded(equation)
+            self.calls_back |= "callback" in given
+            options = [value for name, value in sorted(given.items()) if name != "name"]
             work = _hashed(
                 [self.of([equation.primitive.name, options]), *map(read, equation.invars)]
             )
@@ -105,7 +108,7 @@ def _peak_bytes(jaxpr: Jaxpr, known: dict[int, int]) -> int:
     for equation in reversed(jaxpr.eqns):
         read = {atom for atom in equation.invars if not isinstance(atom, Literal)}
         held += sum(map(_bytes, read - live - given))
-        inner = [_peak_bytes(each, known) for each in jaxprs_in_params(equation.params)]
+        inner = [_peak_bytes(each, known) for each in jaxprs_in_params(expanded(equation))]
         peak = max(peak, held + max(inner, default=0))
         held -= sum(_bytes(out) for out in equation.outvars if out in live)
         live |= read

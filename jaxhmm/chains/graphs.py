@@ -53,9 +53,11 @@ class Graph(abc.ABC):
         """Give every state its regime's value, unless there is already one for each state."""
         return values if len(values) == self.states else jnp.repeat(values, self.width, 0)
 
-    def entered(self, log_probs: Float[Array, " regimes"]) -> Float[Array, " states"]:
-        """A distribution of regimes, with each regime in its first state."""
-        return jnp.where(np.arange(self.width) == 0, log_probs[:, None], -jnp.inf).ravel()
+    def entered(
+        self, probs: Float[Array, " regimes"], zero: float = -np.inf
+    ) -> Float[Array, " states"]:
+        """A distribution of regimes, by default in logs, with each regime in its first state."""
+        return jnp.where(np.arange(self.width) == 0, probs[:, None], zero).ravel()
 
 
 class Paths(Graph):

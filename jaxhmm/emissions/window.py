@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxhmm.backend import platform
 from jaxhmm.backend.numerics import total
 from jaxhmm.inputs.series import Rows
 
@@ -84,6 +85,9 @@ def sum_over_rows(
     """A statistic that adds up over weighted rows, taken in blocks if there are many."""
     length = weights.shape[-1]
     size = max(256, LARGEST_BLOCK // (len(weights) * len(window.y)))
+    # Blocks that suit a CPU's cache would each be some launches on an accelerator.
+    if platform.is_accelerator():
+        size = platform.device_memory() // (4 * weights.itemsize * len(weights) * len(window.y))
     if length <= 2 * size:
         return statistic(window, weights)
 

@@ -12,9 +12,9 @@ from jaxhmm.backend.numerics import einsum, total
 from jaxhmm.core.engine import Length
 from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
+from jaxhmm.inference.exact.forward_backward import paths
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, MaxSemiring
-from jaxhmm.inference.exact.forward_backward.solve import Request, infer
-from jaxhmm.inference.exact.simulation import draw_index
+from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request, infer
 from jaxhmm.inputs.series import Rows
 
 
@@ -24,7 +24,8 @@ def _answer(log_likelihood: Array, values: Array) -> tuple:
 
 
 def best_path(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    request = Request(frozenset({"path", "total"}), MaxSemiring(engine.graph))
+    mixing: Mixing = "never" if engine.mixing == "never" else "sparse"
+    request = Request(frozenset({"path", "total"}), MaxSemiring(engine.graph), mixing)
     found = infer(request, engine.problem(belief, rows, length))
     return _answer(found["total"], found["path"])
 
@@ -76,24 +77,11 @@ class DrawnPaths:
     def __call__(
         self, engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array
     ) -> tuple:
-        graph = engine.graph
         found = infer(engine.request("log_states", "total"), engine.problem(belief, rows, length))
-        successors = graph.successors()
-
-        def step(later: Array, item: tuple[Array, Rows, Array]) -> tuple[Array, Array]:
-            log_probs, following, row = item
-            regime = later // graph.width
-            leads = jnp.where(
-                successors[:, regime] == later,
-                engine.log_transitions(following)[:, regime, 0],
-                -jnp.inf,
-            )
-            logs = log_probs[:, None] + jnp.where(row >= length - 1, 0, leads)
-            uniform = jax.random.uniform(jax.random.fold_in(key, row), later.shape)
-            state = draw_index(jnp.exp(logs - logs.max(0)), uniform)
-            return state, state // graph.width
-
-        following = jax.tree.map(lambda array: jnp.roll(array, -1, 0), rows)
-        items = (found["log_states"], following, jnp.arange(len(rows.y)))
-        paths = jax.lax.scan(step, jnp.zeros(self.count, jnp.int32), items, reverse=True)[1]
-        return _answer(found["total"], paths)
+        following = None if rows.covariates is None else jnp.roll(rows.covariates, -1, 0).T
+        log_transitions = engine.graph.to_states(engine.chain.log_transitions(following))
+        # Row by row, so that padding changes no draw.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(rows.y)))
+        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (self.count,)))(keys)
+        drawn = paths.drawn(engine.graph, found["log_states"].T, log_transitions, length, uniforms)
+        return _answer(found["total"], drawn)

@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import float_dtype, larger, matmul, safe_log, total
 from jaxhmm.chains.base import Chain
 from jaxhmm.chains.graphs import Graph, Paths
+from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.engine import Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.window import history_after, pushed
 from jaxhmm.inference.exact import gradient, simulation
-from jaxhmm.inference.exact.forward_backward import solve
+from jaxhmm.inference.exact.forward_backward import outputs, solve
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
@@ -82,7 +83,8 @@ class ExactEngine(Engine):
         logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
         log_probs, norm = logs.absorb(self.log_prior(belief, row), logs.divide(table, peak))
         after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y))
-        return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), norm + peak)
+        term = outputs.zero_where(outputs.is_blank(table), norm + peak)
+        return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), term)
 
     def _run(self, probs: str, belief: ExactBelief, rows: Rows, length: Length) -> tuple:
         request = self.request(probs, "terms", "final")
@@ -98,7 +100,16 @@ class ExactEngine(Engine):
         return self._run("smoothed", belief, rows, length)
 
     def log_likelihood(self, belief: ExactBelief, rows: Rows, length: Length) -> Array:
-        return gradient.log_likelihood(self.problem(belief, rows, length), request=self.request())
+        problem = self.problem(belief, rows, length)._replace(prior=self._plain_prior(belief))
+        return gradient.log_likelihood(problem, request=self.request())
+
+    def _plain_prior(self, belief: ExactBelief) -> Float[Array, " states"] | None:
+        """`log_prior` without logs, for a chain whose `initial` may hold zeros."""
+        if not isinstance(self.chain, MarkovChain) or self.chain.initial is None:
+            return None
+        graph, transitions = self.graph, self.graph.to_states(self.chain.transition)
+        later = graph.merge(jnp.exp(belief.log_probs)[:, None] * transitions, total, 0.0)
+        return jnp.where(belief.started, later, graph.entered(self.chain.initial, 0.0))
 
     @property
     def shows_infinity(self) -> bool:

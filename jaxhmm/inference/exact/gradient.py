@@ -8,19 +8,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.backend import xla
+from jaxhmm.backend import platform, xla
+from jaxhmm.backend.numerics import log_sum_exp
+from jaxhmm.chains.graphs import Paths
+from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Autoregression, Gaussian
 from jaxhmm.emissions.hamilton import HamiltonAutoregression
 from jaxhmm.emissions.window import Window, sum_over_rows
-from jaxhmm.inference.exact.forward_backward.evidence import Problem
+from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
+from jaxhmm.inference.exact.forward_backward.outputs import bounded_exp
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
 
 
-def expectations(request: Request, problem: Problem) -> dict[str, Any]:
+def expectations(request: Request, problem: Problem, *more: str) -> dict[str, Any]:
     """What the gradient and EM need: `total`, `weights`, `first`, and `counts` or `pairs`."""
     transitions = "counts" if problem.rows.covariates is None else "pairs"
-    return infer(request.of("total", "weights", "first", transitions), problem)
+    return infer(request.of("total", "weights", "first", transitions, *more), problem)
 
 
 @eqx.filter_custom_jvp
@@ -31,15 +35,19 @@ def log_likelihood(problem: Problem, *, request: Request) -> Float[Array, ""]:
 @log_likelihood.def_jvp
 def _(primals: tuple, tangents: tuple, *, request: Request) -> tuple[Array, Array]:
     [problem], [change] = primals, tangents
+    # Fisher's identity goes through logs, so it misses the derivative in a probability of 0.
+    more = ["ahead"] * (change.prior is not None)
+    if isinstance(problem.chain, MarkovChain) and request.mixing != "dense":
+        more += ["slopes"] * (change.chain.transition is not None)
     if sum(a.size for a in jax.tree.leaves(change.emission)) > problem.rows.y.size:
         # Such as a neural network: a gradient for each series would outweigh the weights.
-        found = expectations(request, problem)
+        found = _with_prior_slopes(problem, expectations(request, problem, *more))
         return found["total"], eqx.filter_jvp(lambda p: _complete(p, found), primals, tangents)[1]
     structure: Any = jax.tree.structure(problem)
     changes = structure.flatten_up_to(change)
     moving = tuple(place for place, leaf in enumerate(changes) if leaf is not None)
     finish = _Gradient(moving, rows_move=bool(jax.tree.leaves((change.rows, change.history))))
-    found = expectations(dataclasses.replace(request, finish=finish), problem)
+    found = expectations(dataclasses.replace(request, finish=finish), problem, *more)
     pairs = zip(found["gradient"], moving, strict=True)
     slope = sum((jnp.sum(part * changes[place]) for part, place in pairs), jnp.zeros(()))
     return found["total"], slope
@@ -52,8 +60,14 @@ class _Gradient:
     moving: tuple[int, ...]
     rows_move: bool
 
+    def like(self, problem: Problem) -> dict[str, Any]:
+        leaves = jax.tree.leaves(problem)
+        value = jax.ShapeDtypeStruct((), problem.log_prior.dtype)
+        return {"total": value, "gradient": [leaves[place] for place in self.moving]}
+
     def __call__(self, problem: Problem, found: dict[str, Array]) -> dict[str, Any]:
         leaves, structure = jax.tree.flatten(problem)
+        found = _with_prior_slopes(problem, found)
         anchor = None if self.rows_move else problem.emission
 
         def complete(values: list[Array]) -> Array:
@@ -68,11 +82,34 @@ class _Gradient:
 
 def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:
     window, weights = Window.of(problem.rows, problem.history), found["weights"].T
-    if anchor is not None:
+    if anchor is not None and not platform.is_accelerator():
         window, weights = jax.tree.map(xla.laid_out, (window, weights))
     weights = jnp.where(window.usable, weights, 0)
     emitted = emission_score(problem.emission, window, weights, anchor)
-    return emitted + chain_score(problem, found)
+    return emitted + chain_score(problem, found) + _score_at_zeros(problem, found)
+
+
+def _with_prior_slopes(problem: Problem, found: dict[str, Array]) -> dict[str, Array]:
+    """Add the derivative of the log-likelihood in each of row 0's prior probabilities."""
+    if "ahead" not in found:
+        return found
+    first = problem._replace(rows=jax.tree.map(lambda array: array[:1], problem.rows))
+    graph = Paths(problem.chain.n_regimes, problem.emission.memory)
+    logs = log_table_of(first, graph)[:, 0] + found["ahead"]
+    return found | {"prior_slopes": bounded_exp(logs - log_sum_exp(logs + problem.log_prior))}
+
+
+def _score_at_zeros(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
+    """Its derivative is the log-likelihood's, from above, in each probability that is 0."""
+    pairs = [(problem.prior, found["prior_slopes"])] if "prior_slopes" in found else []
+    if "slopes" in found:
+        transition = problem.chain.transition  # type: ignore[attr-defined]
+        pairs.append((transition, _by_regime(found["slopes"], len(transition))))
+    return sum((jnp.sum(jnp.where(p == 0, slopes, 0) * p) for p, slopes in pairs), jnp.zeros(()))
+
+
+def _by_regime(table: Float[Array, "states regimes"], rows: int) -> Float[Array, "rows regimes"]:
+    return table.reshape(rows, -1, table.shape[1]).sum(1)
 
 
 # Of these two only the derivatives are used. Those are finite even where the value is not, because
@@ -100,13 +137,9 @@ def emission_score(
 def chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
     """The chain's part, from one series' `expectations`."""
     if "pairs" in found:
-        moved = jnp.moveaxis(found["pairs"][:-1], 0, -1)
+        counts = jnp.moveaxis(found["pairs"][:-1], 0, -1)
         log_transitions = problem.chain.log_transitions(problem.rows.covariates[1:].T)
     else:
         log_transitions = problem.chain.log_transitions(None)
-        moved = (
-            found["counts"]
-            .reshape(len(log_transitions), -1, log_transitions.shape[1])
-            .sum(1)[..., None]
-        )
-    return jnp.sum(moved * log_transitions) + jnp.sum(found["first"] * problem.log_prior)
+        counts = _by_regime(found["counts"], len(log_transitions))[..., None]
+    return jnp.sum(counts * log_transitions) + jnp.sum(found["first"] * problem.log_prior)

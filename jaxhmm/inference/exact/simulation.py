@@ -14,13 +14,8 @@ from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.linear.emission import LinearEmission
 from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.emissions.window import pushed
+from jaxhmm.inference.exact.forward_backward.paths import draw_index, follow
 from jaxhmm.inputs.series import Rows
-
-
-def draw_index(probs: Float[Array, "choices ..."], uniform: Array) -> Int[Array, "..."]:
-    """Invert the distribution function. A choice of probability zero is never drawn."""
-    edges = jnp.cumsum(probs, 0)
-    return jnp.sum((edges <= uniform * edges[-1]) & (edges < edges[-1]), 0, dtype=jnp.int32)
 
 
 class Simulation(NamedTuple):
@@ -71,10 +66,13 @@ class Simulation(NamedTuple):
         state = draw_index(jnp.exp(self.log_first), jax.random.uniform(first_key))
         uniforms = jax.random.uniform(chain_key, self.future.y.shape[:1])
 
-        def advance(state: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
-            return self._next_state(uniforms[number], state, following), state
+        following = jax.tree.map(lambda array: jnp.roll(array, -1, 0), self.future)
 
-        states = self._scan(advance, state)
+        def advance(state: Array, item: tuple[Array, Rows]) -> Array:
+            return self._next_state(item[0], state, item[1])
+
+        later = follow(advance, state, (uniforms, following), self.graph.states)
+        states = jnp.concatenate([state[None], later[:-1]])
         history = jnp.zeros_like(self.emission.blank_history())
         keys = jax.random.split(row_key, len(states))
         if not self.emission.order:

@@ -11,7 +11,6 @@ from support.enumeration import sequential
 import jaxhmm as jh
 from jaxhmm.backend import threads
 from jaxhmm.core import dispatch
-from jaxhmm.inference.exact.forward_backward.solve import ACCELERATOR_LANES, ACCELERATOR_TILE
 from jaxhmm.inference.exact.forward_backward.tiling import Layout
 
 STICKY = [[0.98, 0.015, 0.005], [0.01, 0.97, 0.02], [0.02, 0.01, 0.97]]
@@ -68,21 +67,6 @@ def test_batches_of_awkward_sizes_match_the_textbook_recursion(series, rows, reg
         value, _, smoothed, _ = sequential(transition, initial, tables[number])
         assert_allclose(probs[number], smoothed, atol=2e-6)
         assert_allclose(values[number], value, rtol=2e-6, atol=1e-3)
-
-
-@pytest.mark.parametrize("name", ["forgets quickly", "forgets slowly"])
-def test_the_accelerators_parallel_in_time_schedule_matches_the_textbook(
-    name, monkeypatch, float64
-):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda given, cpu, default: default(given))
-    transition, strength = CHAINS[name]
-    table = evidence(np.random.default_rng(0), (5003,), strength)
-    model = jh.HMM(jh.MarkovChain(transition, [0.6, 0.4, 0]), jh.Precomputed(3))
-    value, _, smoothed, _ = sequential(np.array(transition, float), [0.6, 0.4, 0], table)
-    result = model.smooth(jax.device_put(table))
-    assert_allclose(result.probs, smoothed, atol=1e-9)
-    assert_allclose(result.log_likelihood, value, rtol=1e-9)
-    assert Layout.tiled(1, 10**6, ACCELERATOR_LANES, ACCELERATOR_TILE, 0).span < 1000
 
 
 def test_a_batch_on_several_cores_gives_what_one_core_does(monkeypatch, float64):

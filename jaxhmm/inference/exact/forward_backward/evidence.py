@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend import xla
 from jaxhmm.chains.base import Chain
+from jaxhmm.chains.graphs import Graph
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import Window, stack_or_empty
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring
@@ -29,11 +30,27 @@ class Problem(NamedTuple):
     history: Float[Array, "order channels"]
     log_prior: Float[Array, " states"]  # of row 0
     length: Array
+    # For the gradient, the same in plain probabilities: a log of 0 has no derivative.
+    prior: Float[Array, " states"] | None = None
 
 
 def log_transitions_of(chain: Chain, semiring: LogSemiring, covariates: Array | None) -> Array:
     """The chain's transitions from each hidden state, which the emission may have made more of."""
     return semiring.graph.to_states(chain.log_transitions(covariates))
+
+
+def labelled(graph: Graph, logs: Float[Array, "_ rows"], labels: Array | None) -> Array:
+    """An emission's table for each hidden state, without the states that a label rules out."""
+    logs, regimes = graph.to_states(logs), np.arange(graph.states) // graph.width
+    if labels is None:
+        return logs
+    return jnp.where((labels < 0) | (labels == regimes[:, None]), logs, -np.inf)
+
+
+def log_table_of(problem: Problem, graph: Graph) -> Float[Array, "states rows"]:
+    """The log evidence of all the rows of one series."""
+    logs = problem.emission.prepared().log_table(Window.of(problem.rows, problem.history))
+    return labelled(graph, logs, problem.rows.labels)
 
 
 @dataclasses.dataclass
@@ -136,11 +153,7 @@ class TileReader:
             given = stack_or_empty([], now[0]) if exog is None else self._read(tile, exog)
             window = Window.masking(now, stack_or_empty(lags, now), given)
             logs = self._over_lanes(_log_table, emission, self.own_emissions, tile, window)
-            logs = graph.to_states(logs)
-            if labels is None:
-                return logs
-            known, regimes = self._read(tile, labels), np.arange(graph.states) // graph.width
-            return jnp.where((known < 0) | (known == regimes[:, None]), logs, -np.inf)
+            return labelled(graph, logs, None if labels is None else self._read(tile, labels))
 
         return table
 

@@ -4,6 +4,7 @@ Hidden states lie on the first axis, and any number of independent lanes on the 
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -17,6 +18,8 @@ from jaxhmm.chains.graphs import Graph
 
 Vector = Float[Array, "states lanes"]
 Transitions = Float[Array, "states regimes _"]
+Terms = Array | list[Array]
+"""What is added up: the first axis of an array, or a list."""
 
 # Above this many regimes a matrix product beats sums of slices.
 LARGEST_SLICED = 8
@@ -32,6 +35,22 @@ def smallest_scaled_transition(dtype: Any) -> float:
     return 1e-35 if dtype == np.float64 else 1e-15
 
 
+def _slices(terms: Terms, axis: int = 0) -> list[Array]:
+    if isinstance(terms, list):
+        return terms
+    return [jax.lax.index_in_dim(terms, place, axis, False) for place in range(terms.shape[axis])]
+
+
+def _combined(terms: Terms, combine: Callable = jnp.add, unrolled: int = UNROLLED) -> Array:
+    return reduce(combine, terms) if isinstance(terms, list) else total(terms, combine, 0, unrolled)
+
+
+def peak_of(logs: Terms) -> Float[Array, "..."]:
+    """What to subtract from `logs` so that the largest is 0, if any is finite."""
+    peak = jax.lax.stop_gradient(_combined(logs, larger))
+    return jnp.where(peak == -np.inf, 0, peak)
+
+
 @dataclasses.dataclass(frozen=True)
 class LogSemiring:
     """Log probabilities: right for any chain, also one with zeros."""
@@ -39,6 +58,11 @@ class LogSemiring:
     graph: Graph
     zero = -np.inf
     one = 0.0
+
+    @property
+    def _is_small(self) -> bool:
+        """Whether to multiply slices, where XLA might store a whole product and slice that."""
+        return self.graph.width == 1 and self.graph.regimes <= LARGEST_SLICED
 
     def encode(self, logs: Array) -> Array:
         return logs
@@ -56,19 +80,29 @@ class LogSemiring:
         """Zero divided by zero is zero."""
         return values - jnp.where(divisor == -np.inf, 0, divisor)
 
-    def add(self, terms: Array) -> Array:
-        peak = jax.lax.stop_gradient(total(terms, larger))
-        return safe_log(total(jnp.exp(self.divide(terms, peak)))) + peak
+    def add(self, terms: Terms) -> Array:
+        if len(terms) > LARGEST_SLICED:
+            peak = jax.lax.stop_gradient(_combined(terms, larger))
+            return safe_log(_combined(jnp.exp(self.divide(jnp.asarray(terms), peak)))) + peak
+        # Slices first, so that all the rest is elementwise and a GPU does it in one launch.
+        terms = _slices(terms)
+        peak = jax.lax.stop_gradient(reduce(larger, terms))
+        shift = jnp.where(peak == -np.inf, 0, peak)
+        return safe_log(reduce(jnp.add, (jnp.exp(term - shift) for term in terms))) + peak
 
     def close(self, first: Array, second: Array, tolerance: float) -> Bool[Array, "..."]:
         return (first == second) | (jnp.abs(first - second) < tolerance * (1 + jnp.abs(second)))
 
     def push(self, probs: Vector, transitions: Transitions) -> Vector:
         """The distribution of the next hidden state."""
+        if self._is_small:
+            return self.add(list(map(self.times, _slices(probs), _slices(transitions))))
         return self.graph.merge(self.times(probs[:, None], transitions), self.add, self.zero)
 
     def pull(self, values: Vector, transitions: Transitions) -> Vector:
         """The mean of the next hidden state's value, from each state."""
+        if self._is_small:
+            return self.add(list(map(self.times, _slices(values), _slices(transitions, 1))))
         return self.add(self.times(transitions, self.graph.spread(values)).swapaxes(0, 1))
 
     def absorb(self, prior: Vector, evidence: Vector) -> tuple[Vector, Float[Array, " lanes"]]:
@@ -110,8 +144,8 @@ class ScaledSemiring(LogSemiring):
     def divide(self, values: Array, divisor: Array) -> Array:
         return values * (1 / jnp.where(divisor == 0, 1, divisor))
 
-    def add(self, terms: Array) -> Array:
-        return total(terms)
+    def add(self, terms: Terms) -> Array:
+        return _combined(terms)
 
     def close(self, first: Array, second: Array, tolerance: float) -> Bool[Array, "..."]:
         return jnp.abs(first - second) <= tolerance * second + 4 * np.finfo(first.dtype).tiny
@@ -133,8 +167,8 @@ class ScaledSemiring(LogSemiring):
 class MaxSemiring(LogSemiring):
     """Log probabilities with a maximum for a sum, which turns smoothing into Viterbi's decoding."""
 
-    def add(self, terms: Array) -> Array:
-        return total(terms, larger, unrolled=MOST_COMPARED)
+    def add(self, terms: Terms) -> Array:
+        return _combined(terms, larger, MOST_COMPARED)
 
     def revision(self, later: Vector, filtered: Vector, transitions: Transitions) -> Vector:
         return later

@@ -5,21 +5,23 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxhmm.backend import xla
-from jaxhmm.backend.numerics import UNROLLED, float_dtype, larger, matmul, quick_log, total
+from jaxhmm.backend.numerics import UNROLLED, float_dtype, matmul, quick_log, total
+from jaxhmm.inference.exact.forward_backward import outputs
 from jaxhmm.inference.exact.forward_backward.evidence import TileReader
+from jaxhmm.inference.exact.forward_backward.outputs import BACKWARD, ROW_BY_ROW
 from jaxhmm.inference.exact.forward_backward.semirings import (
     LARGEST_SLICED,
     MOST_COMPARED,
     LogSemiring,
     MaxSemiring,
     ScaledSemiring,
+    peak_of,
 )
 from jaxhmm.inference.exact.forward_backward.tiling import Pass, Tile, run_passes
 
@@ -28,24 +30,11 @@ MEETING = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-42}
 # More lanes than this gain nothing, and their rows no longer transpose within the cache.
 WIDEST_KERNEL = 64
 FOLDS = 8
-ROW_BY_ROW = ("terms", "filtered", "log_states", "smoothed", "weights", "pairs", "path")
-BACKWARD = {"smoothed", "weights", "counts", "pairs", "first", "path"}
 
 
 @dataclasses.dataclass
 class ForwardBackward(TileReader):
-    """Compute `wanted`, which may hold these (for each series):
-
-    total       the log-likelihood
-    terms       (T,) its term for each row
-    filtered    (T, K) probabilities; `log_states` (T, S) their logs for each hidden state
-    final       (S,) the last row of `log_states`
-    smoothed    (T, K) probabilities; `weights` the same for each row of the emission's table
-    first       (S,) the smoothed distribution of row 0's hidden state
-    pairs       (T, K, K) the probability of each transition out of each row
-    counts      (S, K) the expected number of transitions out of each hidden state
-    path        (T,) the regimes on the best path, if the semiring is `MaxSemiring`
-    """
+    """Compute the `wanted` results of `outputs`."""
 
     wanted: frozenset[str]
 
@@ -59,7 +48,7 @@ class ForwardBackward(TileReader):
         layout, length = self.layout, self.problem.rows.y.shape[1]
         passes, names = [self._forward()], sorted(self.wanted)
         if self.wanted & BACKWARD:
-            passes, names = [*passes, self._backward()], [*names, "scratch"]
+            passes, names = [*passes, self._backward()], [*names, *self._scratch]
         found = run_passes(layout, passes, self._buffers(names), self.remaining, self._met)
 
         def by_series(name: str, buffer: Array) -> Array:
@@ -68,7 +57,7 @@ class ForwardBackward(TileReader):
             slots = jnp.moveaxis(buffer, -1, 0).reshape(layout.series, -1, *buffer.shape[1:-1])
             if name == "final":
                 return slots[jnp.arange(layout.series), (self.problem.length - 1) // layout.rows]
-            return slots[:, 0] if name == "first" else slots.sum(1)
+            return slots[:, 0] if name in outputs.OF_FIRST_ROW else slots.sum(1)
 
         return {name: by_series(name, found[name]) for name in self.wanted}
 
@@ -88,36 +77,23 @@ class ForwardBackward(TileReader):
 
     def _buffers(self, names: Any) -> dict[str, Array]:
         layout, graph = self.layout, self.semiring.graph
-        states, regimes = graph.states, graph.regimes
-        by_row = {
-            "filtered": (regimes,),
-            "log_states": (states,),
-            "smoothed": (regimes,),
-            "weights": (states if self.problem.emission.memory else regimes,),
-            "pairs": (regimes, regimes),
-        }
-        by_block = {
-            "total": (),
-            "final": (states,),
-            "first": (states,),
-            "counts": (states, regimes),
-        }
 
-        def shape(name: str) -> tuple[int, ...]:
+        def zeros(name: str) -> Array:
+            if name in self._scratch:
+                shape = (layout.groups, layout.span, graph.states, layout.width)
+                return jnp.zeros(shape, float_dtype())
+            like = outputs.like(name, graph, self.problem.emission.memory)
             if name in ROW_BY_ROW:
-                return (layout.lanes, layout.span, *by_row.get(name, ()))
-            if name == "scratch":
-                return (layout.groups, layout.span, states, layout.width)
-            return (layout.blocks, *by_block[name], layout.lanes)
+                return jnp.zeros((layout.lanes, layout.span, *like.shape), like.dtype)
+            return jnp.zeros((layout.blocks, *like.shape, layout.lanes), like.dtype)
 
-        dtypes = {"path": np.dtype(np.int32)}
-        return {name: jnp.zeros(shape(name), dtypes.get(name, float_dtype())) for name in names}
+        return {name: zeros(name) for name in names}
 
     def _store(self, tile: Tile, buffers: dict, values: dict[str, Callable[[], Array]]) -> dict:
         def store(name: str, buffer: Array) -> Array:
             if name in ROW_BY_ROW:
                 return tile.write(buffer, values[name]())
-            if name == "scratch":
+            if name in self._scratch:
                 return tile.stash(buffer, values[name]())
             return tile.note(buffer, values[name]())
 
@@ -163,10 +139,11 @@ class ForwardBackward(TileReader):
 
         def body(tile: Tile, prior: Array, buffers: dict) -> tuple[Array, dict]:
             table = self._apart(lambda *at: tables(Tile(layout, *at)), *tile[1:3])
+            blank = self._apart(outputs.is_blank, table) if "terms" in self.wanted else None
             opening = jnp.where(tile.row == 0, tile.of_lanes(log_prior, 1), 0)
             first = self._apart(lambda table, more: table[:, : layout.width] + more, table, opening)
             table = lax.dynamic_update_slice(table, first, (0, 0))
-            peak = self._apart(_peak, table)
+            peak = self._apart(peak_of, table)
             evidence = self._by_lane(self._apart(lambda t, p: semiring.encode(t - p), table, peak))
             prior, (filtered, norms) = self._scan(
                 step, prior, transitions(tile), evidence, reverse=False
@@ -181,10 +158,11 @@ class ForwardBackward(TileReader):
             values = {
                 "total": lambda: self._sum_terms(norms.ravel(), peak, real.ravel()),
                 "terms": lambda: self._by_lane(
-                    self._apart(partial(self._terms), norms.ravel(), peak)
+                    self._apart(partial(self._terms), norms.ravel(), peak, blank)
                 ),
-                "filtered": lambda: self._to_regimes(semiring.plain(filtered)),
+                "filtered": lambda: outputs.to_regimes(semiring.graph, semiring.plain(filtered)),
                 "log_states": lambda: semiring.log(filtered),
+                "evidence": lambda: evidence.swapaxes(0, 1),
                 "final": final,
                 "scratch": lambda: filtered,
             }
@@ -193,11 +171,11 @@ class ForwardBackward(TileReader):
         keeps_rows = bool(self.wanted - {"total", "terms"})
         return Pass(body, self._uninformed(), reverse=False)
 
-    def _terms(self, norms: Float[Array, " cells"], peak: Float[Array, " cells"]) -> Array:
+    def _terms(self, norms: Float[Array, " cells"], peak: Array, blank: Array) -> Array:
         quick = (
             self.hints and isinstance(self.semiring, ScaledSemiring) and norms.dtype == np.float64
         )
-        return (quick_log if quick else self.semiring.log)(norms) + peak
+        return outputs.zero_where(blank, (quick_log if quick else self.semiring.log)(norms) + peak)
 
     def _sum_terms(self, norms: Array, peak: Array, real: Array) -> Float[Array, " width"]:
         """Each lane's log-likelihood of its `real` rows in this tile. Arrays are flat."""
@@ -221,13 +199,15 @@ class ForwardBackward(TileReader):
         shape = (self.semiring.graph.states, self.layout.lanes)
         return jnp.full(shape, self.semiring.one, float_dtype())
 
-    def _to_regimes(self, values: Float[Array, "rows states ..."]) -> Array:
-        return self.semiring.graph.to_regimes(values.swapaxes(0, 1), total).swapaxes(0, 1)
+    @property
+    def _reads_evidence(self) -> bool:
+        """Whether the backward pass must also be right for states that the filter has ruled out."""
+        return "slopes" in self.wanted and not isinstance(self.semiring, ScaledSemiring)
 
     def _backward(self) -> Pass:
-        semiring, layout, graph = self.semiring, self.layout, self.semiring.graph
+        semiring, graph = self.semiring, self.semiring.graph
         transitions, remaining = self.transitions, self.remaining
-        counts_transitions = bool(self.wanted & {"counts", "pairs"})
+        revises = bool(self.wanted & outputs.FROM_REVISIONS)
         exact_sums = "smoothed" in self.wanted and isinstance(semiring, ScaledSemiring)
 
         def step(
@@ -235,44 +215,34 @@ class ForwardBackward(TileReader):
         ) -> Any:
             filtered = _at(filtered, row, 0)
             smoothed = semiring.look_back(later, filtered, transitions, row >= last_row)
-            revision = (
-                semiring.revision(later, filtered, transitions) if counts_transitions else None
-            )
+            revision = semiring.revision(later, filtered, transitions) if revises else None
             shown = semiring.divide(smoothed, semiring.add(smoothed)) if exact_sums else smoothed
             return smoothed, (shown, revision)
 
+        def step_with_evidence(row: Array, later: Array, transitions: Array, *given: Array) -> Any:
+            filtered, evidence = (_at(array, row, 0) for array in given[:2])
+            ahead = jnp.where(row >= given[2], semiring.one, semiring.pull(later, transitions))
+            smoothed, norm = semiring.absorb(filtered, ahead)
+            return semiring.absorb(ahead, evidence)[0], (smoothed, semiring.divide(later, norm))
+
+        def path(smoothed: Array) -> Array:
+            regimes = (np.arange(graph.states, dtype=np.int32) // graph.width)[:, None, None]
+            chosen = jnp.where(smoothed.swapaxes(0, 1) == 0, regimes, 0)
+            return total(chosen, unrolled=MOST_COMPARED).astype(jnp.int32)
+
         def body(tile: Tile, later: Array, buffers: dict) -> tuple[Array, dict]:
-            filtered, own = tile.recall(buffers["scratch"]), transitions(tile)
-            last_row = tile.of_lanes(remaining) - 1 - tile.row
+            kept = [tile.recall(buffers[name]) for name in self._scratch]
+            own, last_row = transitions(tile), tile.of_lanes(remaining) - 1 - tile.row
+            advance: Callable = step_with_evidence if self._reads_evidence else step
             later, (smoothed, revisions) = self._scan(
-                step, later, own, filtered, last_row, reverse=True
+                advance, later, own, *kept, last_row, reverse=True
             )
-            rows = jnp.arange(layout.rows, dtype=jnp.int32)[:, None, None]
-            plain = semiring.plain(smoothed)
-
-            def pairs() -> Array:
-                each = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own
-                ahead = semiring.times(each, jax.vmap(graph.spread)(revisions))
-                flows = semiring.plain(semiring.times(filtered[:, :, None], ahead))
-                return jnp.where(rows[..., None] < last_row, flows, 0)
-
-            def weights() -> Array:
-                each = plain if self.problem.emission.memory else self._to_regimes(plain)
-                return jnp.where(rows <= last_row, each, 0)
-
-            def path(smoothed: Array) -> Array:
-                regimes = (np.arange(graph.states, dtype=np.int32) // graph.width)[:, None, None]
-                chosen = jnp.where(smoothed.swapaxes(0, 1) == 0, regimes, 0)
-                return total(chosen, unrolled=MOST_COMPARED).astype(jnp.int32)
-
-            values = {
-                "smoothed": lambda: self._to_regimes(plain),
-                "weights": weights,
-                "first": lambda: plain[0],
-                "pairs": lambda: self._to_regimes(pairs()),
-                "counts": lambda: pairs().sum(0),
-                "path": lambda: self._apart(path, smoothed),
-            }
+            own = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own[None]
+            block = outputs.SmoothedBlock(
+                semiring, kept[0], semiring.plain(smoothed), revisions, own, last_row
+            )
+            values = block.results(self.problem.emission.memory)
+            values["path"] = lambda: self._apart(path, smoothed)
             # Rounding would otherwise build up over a million rows.
             later = semiring.divide(later, semiring.add(later))
             return later, self._store(tile, buffers, values)
@@ -280,6 +250,11 @@ class ForwardBackward(TileReader):
         start = self._uninformed()
         start = semiring.divide(start, semiring.add(start))
         return Pass(body, start, reverse=True)
+
+    @property
+    def _scratch(self) -> list[str]:
+        """The buffers that the forward pass fills for the backward one."""
+        return ["scratch", "evidence"] if self._reads_evidence else ["scratch"]
 
 
 def kernel_width(semiring: LogSemiring, own_chains: bool) -> int:
@@ -296,9 +271,3 @@ def kernel_width(semiring: LogSemiring, own_chains: bool) -> int:
 
 def _at(array: Array, place: Array, axis: int) -> Array:
     return lax.dynamic_index_in_dim(array, place, axis, False, allow_negative_indices=False)
-
-
-def _peak(table: Float[Array, "states cells"]) -> Float[Array, " cells"]:
-    # Flat, since XLA vectorises only the last axis, which may be a single lane.
-    peak = lax.stop_gradient(total(table, larger))
-    return jnp.where(peak == -np.inf, 0, peak)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -12,9 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxhmm.backend import deferred, platform
 from jaxhmm.backend.numerics import if_any
 from jaxhmm.backend.sharding import on_each_device, open_mesh
-from jaxhmm.inference.exact.forward_backward.evidence import Problem
+from jaxhmm.inference.exact.forward_backward import outputs, parallel
+from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
+from jaxhmm.inference.exact.forward_backward.groups import Grouping
 from jaxhmm.inference.exact.forward_backward.semirings import (
     LogSemiring,
     ScaledSemiring,
@@ -26,24 +29,34 @@ from jaxhmm.inference.exact.forward_backward.tiling import Layout
 # Numbers in one tile's table: on a CPU it should transpose within the L1 cache.
 CPU_TILE, ACCELERATOR_TILE = 2**14, 2**22
 ACCELERATOR_LANES = 2**13
+FOLDED_LANES, SHORTEST_FOLDED = 8, 2**12
 
 Mixing = Literal["dense", "sparse", "never", "unknown"]
 """What is known of a chain's transitions: none is tiny, so scaled probabilities are safe; some may
-be; the chain never forgets where it began, so chunks would gain nothing; or they are traced."""
+be; the chain never forgets where it began, so a chunk cannot start from a guess; or they are
+traced."""
+
+
+class Summary(Protocol):
+    """Turns one series' results into others, while they are still in the cache. It is hashed."""
+
+    def __call__(self, problem: Problem, found: dict[str, Array]) -> Any: ...
+
+    def like(self, problem: Problem) -> Any:
+        """The shapes of what it returns, from those of the series' problem."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Which results of `ForwardBackward` are wanted, and in which semiring.
+    """Which of the `outputs` are wanted, and in which semiring.
 
-    If `mixing` is unknown, the semiring is scaled unless the transitions turn out to forbid it.
-    `finish` turns one series' results into others, while they are still in the cache.
+    If `mixing` is unknown, the semiring is the scaled one unless the transitions forbid it.
     """
 
     wanted: frozenset[str]
     semiring: LogSemiring
     mixing: Mixing = "sparse"
-    finish: Callable[[Problem, dict[str, Array]], Any] | None = None
+    finish: Summary | None = None
 
     def of(self, *wanted: str) -> "Request":
         return dataclasses.replace(self, wanted=frozenset(wanted))
@@ -51,34 +64,26 @@ class Request:
 
 def infer(request: Request, problem: Problem) -> dict[str, Array]:
     """The wanted results for one series."""
-    if request.mixing != "unknown":
-        return _infer(problem, request=request)
-    scaled = dataclasses.replace(request, semiring=ScaledSemiring(request.semiring.graph))
-    log_transitions = lax.stop_gradient(problem.chain.log_transitions(None))
-    return if_any(
-        log_transitions < np.log(smallest_scaled_transition(log_transitions.dtype)),
-        lambda: _infer(problem, request=request),
-        lambda: _infer(problem, request=scaled),
-    )
+    return _infer(problem, request=request)
 
 
 @eqx.filter_custom_jvp
 def _infer(problem: Problem, *, request: Request) -> dict[str, Array]:
+    def probe(one: Problem) -> tuple[Array, Array]:
+        covariates = None if one.rows.covariates is None else one.rows.covariates.T
+        return log_table_of(one, request.semiring.graph), one.chain.log_transitions(covariates)
+
     arrays, rest = eqx.partition(_as_batch(problem), eqx.is_array)
-    return _first(_batched(request, rest, (False, False, *[True] * 4))(arrays))
+    now = not deferred.can_wait(probe, problem)
+    return _first(_batched(_Batch(request, False, False), rest, now)(arrays))
 
 
 @_infer.def_jvp
 def _(primals: tuple, tangents: tuple, *, request: Request) -> Any:
-    def plain_scan(problem: Problem) -> dict[str, Array]:
-        layout = Layout.whole(1, len(problem.rows.y))
-        passes = ForwardBackward(
-            _as_batch(problem), request.semiring, layout, False, False, False, request.wanted
-        )
-        found = _first(passes.run())
-        return found if request.finish is None else request.finish(problem, found)
+    def run(problem: Problem) -> dict[str, Array]:
+        return _first(_Batch(request, False, False).differentiable(_as_batch(problem)))
 
-    return eqx.filter_jvp(plain_scan, primals, tangents)
+    return eqx.filter_jvp(run, primals, tangents)
 
 
 def _as_batch(problem: Problem) -> Problem:
@@ -89,15 +94,13 @@ def _first(found: dict[str, Array]) -> dict[str, Array]:
     return jax.tree.map(lambda array: array[0], found)
 
 
-def _batched(request: Request, rest: Problem, owns: tuple[bool, ...]) -> Any:
-    """A function of a batch that, under `vmap`, takes the new axis in as more lanes."""
+def _batched(batch: "_Batch", rest: Problem, now: bool) -> Any:
+    """A function of a batch that, under `vmap`, takes the new axis in as more series."""
 
     @jax.custom_batching.custom_vmap
     def run(arrays: Problem) -> dict[str, Array]:
-        def on(cpu: bool, arrays: Problem) -> dict[str, Array]:
-            return _solve(request, eqx.combine(arrays, rest), owns, cpu)
-
-        return lax.platform_dependent(arrays, cpu=partial(on, True), default=partial(on, False))
+        problem = eqx.combine(arrays, rest)
+        return deferred.call(_Batch.solve, batch, problem, batch.like(problem), now)
 
     @run.def_vmap
     def _(size: int, batched: list[Problem], arrays: Problem) -> tuple[dict, dict]:
@@ -114,8 +117,9 @@ def _batched(request: Request, rest: Problem, owns: tuple[bool, ...]) -> Any:
                 return jax.tree.map(merge, part, flags), True
             return part, False
 
-        parts, now = zip(*map(fold, arrays, batched[0], owns), strict=True)
-        run, shapes = _batched(request, rest, now), [(size * inner,) * own for own in now]
+        parts, owns = zip(*map(fold, arrays, batched[0], batch.owns), strict=True)
+        run = _batched(_Batch(batch.request, *owns[:2]), rest, now)
+        shapes = [(size * inner,) * own for own in owns]
         found = on_each_device(lambda *own: run(Problem(*own)), list(parts), shapes)
         found = jax.tree.map(lambda a: a.reshape(size, inner, *a.shape[1:]), found)
         return found, jax.tree.map(lambda _: True, found)
@@ -123,61 +127,131 @@ def _batched(request: Request, rest: Problem, owns: tuple[bool, ...]) -> Any:
     return run
 
 
-def _solve(request: Request, problem: Problem, owns: tuple[bool, ...], cpu: bool) -> Any:
-    """The results of a batch. `owns` says which parts of `problem` have an axis of series.
+class _Batch(NamedTuple):
+    """A request for many series, which each have their own chain and emission or share them."""
 
-    A large batch goes panel by panel, so that only its input and results leave the cache.
-    """
-    series = len(problem.length)
-    layout = _layout(request, problem, owns[0], cpu)
-    axes = Problem(*(eqx.if_array(0) if own else None for own in owns))  # type: ignore[arg-type]
-    if (size := layout.panel) == series:
-        found = ForwardBackward(
-            problem, request.semiring, layout, owns[0], owns[1], cpu, request.wanted
-        ).run()
-        return (
-            found
-            if request.finish is None
-            else eqx.filter_vmap(request.finish, in_axes=(axes, 0))(problem, found)
+    request: Request
+    own_chains: bool
+    own_emissions: bool
+
+    @property
+    def owns(self) -> tuple[bool, ...]:
+        """Which parts of the problem have an axis of series."""
+        return *self[1:], *[True] * (len(Problem._fields) - 2)
+
+    def each(self, function: Callable, problem: Problem, *more: Any) -> Any:
+        """Map a function of one series' problem, and of its part of `more`."""
+        axes: Any = (eqx.if_array(0) if own else None for own in self.owns)
+        return eqx.filter_vmap(function, in_axes=(Problem(*axes), *[0] * len(more)))(problem, *more)
+
+    def like(self, problem: Problem) -> Any:
+        """The shapes of the results."""
+        request, (series, length, _) = self.request, problem.rows.y.shape
+
+        def stacked(like: Any, *rows: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((series, *rows, *like.shape), like.dtype)
+
+        def of_one(own: bool, leaf: Any) -> Any:
+            is_array = eqx.is_array(leaf)
+            return jax.ShapeDtypeStruct(leaf.shape[own:], leaf.dtype) if is_array else leaf
+
+        one = Problem(*map(lambda o, p: jax.tree.map(partial(of_one, o), p), self.owns, problem))
+        if request.finish is not None:
+            return jax.tree.map(stacked, request.finish.like(one))
+        like = partial(outputs.like, graph=request.semiring.graph, memory=one.emission.memory)
+        return {n: stacked(like(n), *[length] * (n in outputs.ROW_BY_ROW)) for n in request.wanted}
+
+    def solve(self, problem: Problem) -> Any:
+        """The results, on the schedule that suits the device and the shapes."""
+        cpu = not platform.is_accelerator()
+        if not cpu and self.request.semiring.graph.states <= parallel.MOST_STATES:
+            grouping = Grouping.for_accelerator(self.request.semiring.graph, *problem.rows.y.shape[:2])
+            return self._in_parallel(problem, grouping)
+        return self._in_safe_semiring(problem, lambda batch: batch._in_chunks(problem, cpu))
+
+    def _in_chunks(self, problem: Problem, cpu: bool) -> Any:
+        request, (series, length, _) = self.request, problem.rows.y.shape
+        # Where chunks would rerun to no end, a few long series fill the vectors by the exact way.
+        few = series * request.semiring.graph.states <= FOLDED_LANES and length >= SHORTEST_FOLDED
+        if cpu and few and request.mixing in ("never", "unknown"):
+            known = self._replace(request=dataclasses.replace(request, mixing="never"))
+            return known._in_parallel(problem, Grouping.for_cpu(length))
+        return self._in_panels(problem, cpu)
+
+    def differentiable(self, problem: Problem) -> Any:
+        """The results, from loops that have a fixed length and no hints to the compiler."""
+        if platform.is_accelerator() and self.request.semiring.graph.states <= parallel.MOST_STATES:
+            return self._in_parallel(problem, Grouping(8, 2, unrolled=True))
+        layout = Layout.whole(*problem.rows.y.shape[:2])
+        return self._in_safe_semiring(problem, lambda b: b._in_tiles(problem, layout, False))
+
+    def _in_safe_semiring(self, problem: Problem, run: Callable[["_Batch"], Any]) -> Any:
+        if (request := self.request).mixing != "unknown":
+            return run(self)
+        scaled = dataclasses.replace(
+            request, semiring=ScaledSemiring(request.semiring.graph), mixing="dense"
+        )
+        logs = lax.stop_gradient(self.each(lambda one: one.chain.log_transitions(None), problem))
+        return if_any(
+            logs < np.log(smallest_scaled_transition(logs.dtype)),
+            lambda: run(self),
+            lambda: run(self._replace(request=scaled)),
         )
 
-    arrays, rest = eqx.partition(problem, eqx.is_array)
+    def _finished(self, problem: Problem, found: dict[str, Array]) -> Any:
+        finish = self.request.finish
+        return found if finish is None else self.each(finish, problem, found)
 
-    @jax.jit  # traced once, for its shapes and its use
-    def panel(arrays: Problem, first: Array) -> Any:
-        def take(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
+    def _in_parallel(self, problem: Problem, grouping: Grouping) -> Any:
+        def run(batch: _Batch) -> dict[str, Array]:
+            one = partial(parallel.run, batch.request.semiring, batch.request.wanted, grouping)
+            return self.each(one, problem)
 
-        parts: Any = (
-            jax.tree.map(take, p) if own else p for p, own in zip(arrays, owns, strict=True)
+        found, length = self._in_safe_semiring(problem, run), problem.rows.y.shape[1]
+        found |= {name: found[name][:, :length] for name in outputs.ROW_BY_ROW & found.keys()}
+        return self._finished(problem, found)
+
+    def _in_tiles(self, problem: Problem, layout: Layout, hints: bool) -> Any:
+        request = self.request
+        passes = ForwardBackward(
+            problem, request.semiring, layout, *self[1:], hints, request.wanted
         )
-        return _solve(request, eqx.combine(Problem(*parts), rest), owns, cpu)
+        return self._finished(problem, passes.run())
 
-    def visit(number: Array, results: Any) -> Any:
-        # The last panel overlaps the one before it, and repeats some of its work.
-        first = jnp.minimum(number * size, series - size)
-        put = partial(
-            lax.dynamic_update_slice_in_dim, start_index=first, axis=0, allow_negative_indices=False
-        )
-        return jax.tree.map(put, results, panel(arrays, first))
+    def _in_panels(self, problem: Problem, cpu: bool) -> Any:
+        """A large batch goes panel by panel, so that only its input and results leave the cache."""
+        series, layout = len(problem.length), self._layout(problem, cpu)
+        if (size := layout.panel) == series:
+            return self._in_tiles(problem, layout, cpu)
 
-    shapes = panel.eval_shape(arrays, jnp.int32(0))
-    blank = jax.tree.map(lambda a: jnp.zeros((series, *a.shape[1:]), a.dtype), shapes)
-    return lax.fori_loop(np.int32(0), np.int32(-(-series // size)), visit, blank)
+        def visit(number: Array, results: Any) -> Any:
+            # The last panel overlaps the one before it, and repeats some of its work.
+            first = jnp.minimum(number * size, series - size)
+            at = {"start_index": first, "axis": 0, "allow_negative_indices": False}
 
+            def take(leaf: Any) -> Any:
+                is_array = eqx.is_array(leaf)
+                return lax.dynamic_slice_in_dim(leaf, slice_size=size, **at) if is_array else leaf
 
-def _layout(request: Request, problem: Problem, own_chains: bool, cpu: bool) -> Layout:
-    series, length, channels = problem.rows.y.shape
-    graph = request.semiring.graph
-    shortest = length if request.mixing == "never" else problem.history.shape[1]
-    per_row = max(graph.states, channels // 2)
-    if not cpu:
-        width = max(series, ACCELERATOR_LANES // -(-graph.states // 8))
-        return Layout.tiled(series, length, width, ACCELERATOR_TILE // per_row, shortest)
-    width = kernel_width(request.semiring, own_chains)
-    if width < 16:
-        width = max(1, min(256, 2**13 // graph.states))
-    if open_mesh(problem.rows) is not None:
-        width = max(width, series)  # taking a sharded batch panel by panel would gather it
-    tile = CPU_TILE * (2 if request.wanted == {"total"} else 1)
-    return Layout.tiled(series, length, width, tile // min(per_row, 8), shortest)
+            parts = map(lambda own, p: jax.tree.map(take, p) if own else p, self.owns, problem)
+            found = self._in_panels(Problem(*parts), cpu)
+            return jax.tree.map(partial(lax.dynamic_update_slice_in_dim, **at), results, found)
+
+        blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.like(problem))
+        return lax.fori_loop(np.int32(0), np.int32(-(-series // size)), visit, blank)
+
+    def _layout(self, problem: Problem, cpu: bool) -> Layout:
+        request, (series, length, channels) = self.request, problem.rows.y.shape
+        graph = request.semiring.graph
+        shortest = length if request.mixing == "never" else problem.history.shape[1]
+        per_row = max(graph.states, channels // 2)
+        if not cpu:
+            width = max(series, ACCELERATOR_LANES // -(-graph.states // 8))
+            return Layout.tiled(series, length, width, ACCELERATOR_TILE // per_row, shortest)
+        width = kernel_width(request.semiring, self.own_chains)
+        if width < 16:
+            width = max(1, min(256, 2**13 // graph.states))
+        if open_mesh(problem.rows) is not None:
+            width = max(width, series)  # taking a sharded batch panel by panel would gather it
+        tile = CPU_TILE * (2 if request.wanted == {"total"} else 1)
+        return Layout.tiled(series, length, width, tile // min(per_row, 8), shortest)

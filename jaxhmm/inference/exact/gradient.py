@@ -12,10 +12,8 @@ from jaxhmm.backend import platform, xla
 from jaxhmm.backend.numerics import log_sum_exp
 from jaxhmm.chains.graphs import Paths
 from jaxhmm.chains.markov import MarkovChain
-from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.gaussian import Autoregression, Gaussian
-from jaxhmm.emissions.hamilton import HamiltonAutoregression
-from jaxhmm.emissions.window import Window, sum_over_rows
+from jaxhmm.core.estimation import FitContext, Weighted
+from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
 from jaxhmm.inference.exact.forward_backward.outputs import bounded_exp
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
@@ -81,12 +79,21 @@ class _Gradient:
 
 
 def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:
+    """The expected log-likelihood given the regimes. Only its derivatives are used. They are
+    finite even where a weight of zero has met a log of -inf.
+
+    An `anchor` is the emission, held still: its statistics may give the gradient faster than
+    differentiating through the rows does.
+    """
     window, weights = Window.of(problem.rows, problem.history), found["weights"].T
     if anchor is not None and not platform.is_accelerator():
         window, weights = jax.tree.map(xla.laid_out, (window, weights))
     weights = jnp.where(window.usable, weights, 0)
-    emitted = emission_score(problem.emission, window, weights, anchor)
-    return emitted + chain_score(problem, found) + _score_at_zeros(problem, found)
+    if anchor is None:
+        emitted = problem.emission.weighted_sum(Weighted(window, weights))
+    else:
+        emitted = problem.emission.expected(anchor.statistics(window, weights, FitContext()))
+    return emitted + _chain_score(problem, found) + _score_at_zeros(problem, found)
 
 
 def _with_prior_slopes(problem: Problem, found: dict[str, Array]) -> dict[str, Array]:
@@ -112,29 +119,7 @@ def _by_regime(table: Float[Array, "states regimes"], rows: int) -> Float[Array,
     return table.reshape(rows, -1, table.shape[1]).sum(1)
 
 
-# Of these two only the derivatives are used. Those are finite even where the value is not, because
-# a weight of zero has met a log of -inf.
-
-
-def emission_score(
-    emission: Emission, window: Window, weights: Array, anchor: Any = None
-) -> Float[Array, ""]:
-    """The emission's part of the expected log-likelihood given the regimes.
-
-    Rows that are not usable must have no weight. An `anchor` is the same emission, held still: with
-    Gaussian noise its sums give the gradient faster than differentiating through the rows does.
-    """
-    scorer = emission.prepared()
-    if type(anchor) in (Gaussian, Autoregression, HamiltonAutoregression):
-        still = anchor.prepared()
-        if still.form.noise.dof is None:
-            return scorer.expected(sum_over_rows(still.sums, window, weights), still.form)
-    return sum_over_rows(
-        lambda rows, shares: jnp.sum(shares * scorer.log_table(rows)), window, weights
-    )
-
-
-def chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
+def _chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
     """The chain's part, from one series' `expectations`."""
     if "pairs" in found:
         counts = jnp.moveaxis(found["pairs"][:-1], 0, -1)

@@ -33,7 +33,12 @@ class Grouping(NamedTuple):
     def for_accelerator(cls, graph: Graph, series: int, length: int) -> "Grouping":
         if graph.width == 1 and graph.states <= MOST_SEPARATE_STATES:
             return cls(8, 4, unrolled=True, separate=True)
-        return cls(8, 2, unrolled=True, doubled=max(DOUBLED_WORK // (series * graph.states**3), length // 256 + 1))
+        return cls(
+            8,
+            2,
+            unrolled=True,
+            doubled=max(DOUBLED_WORK // (series * graph.states**3), length // 256 + 1),
+        )
 
     @classmethod
     def for_cpu(cls, length: int) -> "Grouping":

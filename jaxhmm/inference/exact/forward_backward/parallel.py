@@ -53,7 +53,9 @@ def run(
     # Row 0's prior joins its evidence, since only logs can hold a prior with zeros.
     logs = table + jnp.where(jnp.arange(length) == 0, problem.log_prior[:, None], 0)
     rows = _Row(grouping.message(logs), None, transitions)
-    level = _Level(semiring, grouping, size, rows, problem.length, bool(wanted & outputs.BACKWARD - {"path"}))
+    level = _Level(
+        semiring, grouping, size, rows, problem.length, bool(wanted & outputs.BACKWARD - {"path"})
+    )
     if wanted == {"total"}:
         return {"total": level.total}
     _, filtered, terms = level.forward
@@ -149,7 +151,13 @@ class _Level:
     """The rows of one level in groups of `size`, of which the first `count` are real."""
 
     def __init__(
-        self, semiring: LogSemiring, grouping: Grouping, size: int, rows: _Row, count: Array, smooths: bool
+        self,
+        semiring: LogSemiring,
+        grouping: Grouping,
+        size: int,
+        rows: _Row,
+        count: Array,
+        smooths: bool,
     ) -> None:
         self.smooths = smooths
         self.semiring, self.grouping, self.size, self.count = semiring, grouping, size, count
@@ -185,7 +193,9 @@ class _Level:
         semiring, states = self.semiring, self.semiring.graph.states
 
         def step(carry: _Row, number: Array, row: _Row) -> tuple[_Row, None]:
-            return select(number <= self.last, _followed(self.steps, semiring, carry, row), carry), None
+            return select(
+                number <= self.last, _followed(self.steps, semiring, carry, row), carry
+            ), None
 
         first = self._whole(self.grouping.row(self.rows, 0))
         matrix = jnp.asarray(first.transitions)
@@ -202,7 +212,14 @@ class _Level:
         count = -(-self.count // self.size)
         if 1 < self.groups <= self.grouping.doubled:
             return _Doubled(dense, rows, count, self.smooths)
-        return _Level(dense, self.grouping, min(self.grouping.branching, self.groups), rows, count, self.smooths)
+        return _Level(
+            dense,
+            self.grouping,
+            min(self.grouping.branching, self.groups),
+            rows,
+            count,
+            self.smooths,
+        )
 
     @cached_property
     def total(self) -> Float[Array, ""]:
@@ -273,7 +290,9 @@ class _Doubled:
                 jax.tree.map(lambda array, at=at: array.at[..., at].get(mode="clip"), rows)
                 for at in item[:2]
             )
-            return select(item[2], _shifted(_followed(semiring, semiring, first, second)), rows), None
+            return select(
+                item[2], _shifted(_followed(semiring, semiring, first, second)), rows
+            ), None
 
         reach = 2 ** np.arange((self.length - 1).bit_length(), dtype=np.int32)[:, None]
         own = jnp.broadcast_to(places, (len(reach), self.length))

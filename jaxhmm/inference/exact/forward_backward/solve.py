@@ -165,7 +165,9 @@ class _Batch(NamedTuple):
         """The results, on the schedule that suits the device and the shapes."""
         cpu = not platform.is_accelerator()
         if not cpu and self.request.semiring.graph.states <= parallel.MOST_STATES:
-            grouping = Grouping.for_accelerator(self.request.semiring.graph, *problem.rows.y.shape[:2])
+            grouping = Grouping.for_accelerator(
+                self.request.semiring.graph, *problem.rows.y.shape[:2]
+            )
             return self._in_parallel(problem, grouping)
         return self._in_safe_semiring(problem, lambda batch: batch._in_chunks(problem, cpu))
 

@@ -8,13 +8,24 @@ a graph only says where they lead. Trailing axes are carried along.
 import abc
 import dataclasses
 from collections.abc import Callable
+from functools import reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.backend.numerics import larger, safe_log
+
 Reduction = Callable[[Array], Array]
 """Adds up a first axis, in whichever semiring is in use."""
+
+
+def log_add(terms: list[Array]) -> Array:
+    """The log of a sum of a few terms, from their logs. It is elementwise, so XLA fuses it all."""
+    peak = jax.lax.stop_gradient(reduce(larger, terms))
+    shift = jnp.where(peak == -np.inf, 0, peak)
+    return safe_log(reduce(jnp.add, (jnp.exp(term - shift) for term in terms))) + peak
 
 
 @dataclasses.dataclass(frozen=True)

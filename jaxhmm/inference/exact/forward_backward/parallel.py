@@ -298,7 +298,9 @@ class _Doubled:
         own = jnp.broadcast_to(places, (len(reach), self.length))
         items = [(own - reach, own, own >= reach)]
         items += [(own + self.length, own + reach + self.length, own + reach < count)] * backward
-        self.rows = jax.lax.scan(step, rows, tuple(map(jnp.hstack, zip(*items))), unroll=2)[0]
+        self.rows = jax.lax.scan(
+            step, rows, tuple(map(jnp.hstack, zip(*items, strict=True))), unroll=2
+        )[0]
 
     @property
     def total(self) -> Float[Array, ""]:

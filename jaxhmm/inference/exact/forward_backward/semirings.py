@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import UNROLLED, larger, matmul, safe_log, total
-from jaxhmm.chains.graphs import Graph
+from jaxhmm.chains.graphs import Graph, log_add
 
 Vector = Float[Array, "states lanes"]
 Transitions = Float[Array, "states regimes _"]
@@ -81,14 +81,10 @@ class LogSemiring:
         return values - jnp.where(divisor == -np.inf, 0, divisor)
 
     def add(self, terms: Terms) -> Array:
-        if len(terms) > LARGEST_SLICED:
-            peak = jax.lax.stop_gradient(_combined(terms, larger))
-            return safe_log(_combined(jnp.exp(self.divide(jnp.asarray(terms), peak)))) + peak
-        # Slices first, so that all the rest is elementwise and a GPU does it in one launch.
-        terms = _slices(terms)
-        peak = jax.lax.stop_gradient(reduce(larger, terms))
-        shift = jnp.where(peak == -np.inf, 0, peak)
-        return safe_log(reduce(jnp.add, (jnp.exp(term - shift) for term in terms))) + peak
+        if isinstance(terms, list) or len(terms) <= LARGEST_SLICED:
+            return log_add(_slices(terms))
+        peak = jax.lax.stop_gradient(total(terms, larger))
+        return safe_log(total(jnp.exp(self.divide(terms, peak)))) + peak
 
     def close(self, first: Array, second: Array, tolerance: float) -> Bool[Array, "..."]:
         return (first == second) | (jnp.abs(first - second) < tolerance * (1 + jnp.abs(second)))

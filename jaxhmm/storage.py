@@ -18,8 +18,9 @@ from jaxhmm.backend.atomic import replacing
 from jaxhmm.backend.numerics import cast_floats
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, assemble, check_all
-from jaxhmm.core.results import State
+from jaxhmm.core.results import Fit, State
 from jaxhmm.emissions import registry
+from jaxhmm.inputs.messages import Message
 
 FORMAT_VERSION = 1
 # The only modules that loading imports. A file names classes, never modules.
@@ -39,12 +40,12 @@ RENAMED_BLOCKS: dict[str, str] = {}
 RENAMED_FIELDS: dict[str, dict[str, str]] = {}
 
 
-def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = None) -> None:
+def save(path: str | os.PathLike, item: Model | State | Fit, metadata: dict | None = None) -> None:
     """Write a model or a state to a file, which appears whole or not at all.
 
     Args:
         path: The file. One that exists is replaced.
-        item: What to save.
+        item: A model, a state or the result of `fit_bayes`. Of any other fit, pass its `.model`.
         metadata: Anything that JSON can hold, to keep beside it.
 
     Examples:
@@ -53,7 +54,7 @@ def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = N
         >>> jh.load("two.model").n_regimes
         2
     """
-    if not isinstance(item, Model | State):
+    if not _can_be_saved(item):
         advice = "; pass its `.model`" if hasattr(item, "model") else ""
         raise ValueError(f"`save` takes a model or a state, not a {type(item).__name__}{advice}.")
     arrays: dict[str, np.ndarray] = {}
@@ -68,7 +69,7 @@ def save(path: str | os.PathLike, item: Model | State, metadata: dict | None = N
         draft.write_bytes(safetensors.numpy.save(arrays, header))
 
 
-def load(path: str | os.PathLike, like: Block | None = None) -> Model | State:
+def load(path: str | os.PathLike, like: Block | None = None) -> Model | State | Fit:
     """Read a model or a state, in JAX's precision. Loading runs no code from the file.
 
     Args:
@@ -105,13 +106,18 @@ def load_with_metadata(path: str | os.PathLike, like: Any = None) -> tuple[Any, 
     try:
         contents = json.loads(header["contents"])
         item = _Decoder(arrays, like).decode(contents["item"])
-        if not isinstance(item, Model | State):
+        if not _can_be_saved(item):
             raise ValueError("it holds neither a model nor a state.")
-        if isinstance(item, Model):
-            eqx.filter_eval_shape(_check_structure, item)
+        if not isinstance(item, State):
+            eqx.filter_eval_shape(_check_structure, item.model if isinstance(item, Fit) else item)
         return item, contents["metadata"]
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
         raise ValueError(f"Cannot load {name}: {error}") from None
+
+
+def _can_be_saved(item: object) -> bool:
+    is_whole_fit = isinstance(item, Fit) and getattr(item, "can_be_saved", False)
+    return is_whole_fit or isinstance(item, Model | State)
 
 
 def _check_structure(model: Model) -> None:
@@ -139,7 +145,7 @@ def _encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     def each(items: Any) -> dict[str, Any]:
         return {key: _encode(value, f"{path}.{key}", arrays) for key, value in items}
 
-    if node is None or type(node) in (bool, int, float, str):
+    if node is None or type(node) in (bool, int, float, str, Message):
         return node
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         arrays[path[1:]] = np.array(node, order="C")
@@ -182,6 +188,8 @@ def _block_named(name: str) -> type:
 class _Decoder:
     arrays: dict[str, np.ndarray]
     like: Any
+    # A user's blocks with more leading axes than `like`, until their model accounts for them.
+    batched: list[tuple[str, tuple[int, ...]]] = dataclasses.field(default_factory=list)
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -206,7 +214,12 @@ class _Decoder:
         values |= {renamed.get(name, name): self.decode(value) for name, value in saved.items()}
         if values.keys() != {field.name for field in fields}:
             raise ValueError(f"its {kind.__name__} has other fields than this jaxhmm expects.")
-        return assemble(kind, values)
+        block = assemble(kind, values)
+        while isinstance(block, Model | State) and self.batched:
+            name, batch = self.batched.pop()
+            if batch != getattr(block, "batch_shape", None):
+                raise ValueError(f"its {name} has other shapes than the one in `like`.")
+        return block
 
     def custom(self, name: str, saved: list[Any]) -> Any:
         def matches(node: Any) -> bool:
@@ -215,7 +228,12 @@ class _Decoder:
         found = [node for node in jax.tree.leaves(self.like, is_leaf=matches) if matches(node)]
         if not found:
             raise ValueError(f"it holds your own {name}; pass a model that has one as `like=`.")
-        if list(map(np.shape, _numeric_leaves(found[0]))) != list(map(np.shape, saved)):
+        given = _numeric_leaves(found[0])
+        extra = (np.shape(a)[: np.ndim(a) - np.ndim(b)] for a, b in zip(saved, given, strict=False))
+        batch = max(extra, key=len, default=())
+        expected = [(batch if eqx.is_array(leaf) else ()) + np.shape(leaf) for leaf in given]
+        if expected != list(map(np.shape, saved)):
             raise ValueError(f"its {name} has other shapes than the one in `like`.")
+        self.batched += [(name, batch)] * bool(batch)
         values = iter(saved)
         return jax.tree.map(lambda leaf: next(values) if _is_numeric(leaf) else leaf, found[0])

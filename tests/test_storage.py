@@ -70,6 +70,16 @@ def test_a_users_emission_needs_like(tmp_path):
         jh.load(tmp_path / "model")
 
 
+def test_one_model_of_a_users_opens_a_batch_but_no_other_shapes(tmp_path):
+    one = make("markov", "own")
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 3), one)
+    jh.save(tmp_path / "batch", batch)
+    jax.tree.map(assert_array_equal, jh.load(tmp_path / "batch", like=one), batch)
+    jh.save(tmp_path / "wider", one.replace(emission=batch.emission))
+    with pytest.raises(ValueError, match="other shapes than the one in `like`"):
+        jh.load(tmp_path / "wider", like=one)
+
+
 def rewrite(path, change=lambda contents: contents, **header):
     """Change a file as someone who knows the format could, with a right checksum."""
     with safetensors.safe_open(path, "numpy") as file:

@@ -29,6 +29,8 @@ class Constraint:
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of the free coordinates, in a fit
     is_logarithmic = False  # whether a step of 1 in a free coordinate is large, in any units
     is_probability = False
+    # An earlier field of the same block. A fit's coordinate is then that of the two fields' sum.
+    added_to: str | None = None
 
     def check(self, name: str, value: np.ndarray) -> None:
         if not np.isfinite(value).all():

@@ -209,17 +209,27 @@ def trainable(block: Any) -> dict[str, Parameter]:
 
 def free_of(block: Any) -> Free:
     """A block's trainable parameters in the coordinates of a fit."""
-    return {p: a.constraint.decoupled().unconstrain(a.value) for p, a in trainable(block).items()}
+    found = trainable(block)
+    values = {path: item.value for path, item in found.items()}
+    for path, item in found.items():
+        if item.constraint.added_to:
+            values[path] += values[_partner(path, item)]
+    return {path: found[path].constraint.decoupled().unconstrain(a) for path, a in values.items()}
+
+
+def _partner(path: str, item: Parameter) -> str:
+    return f"{path[: path.rfind('.') + 1]}{item.constraint.added_to}"
 
 
 def built(anchor: Any, free: Free, held: Masks | None = None) -> Any:
     """The block at the coordinates `free`. What is `held` keeps its value in `anchor`."""
     found, values = parameters_of(anchor), {}
-    for path, numbers in free.items():
+    for path in filter(free.__contains__, found):
+        item, numbers = found[path], free[path]
+        if item.constraint.added_to:
+            numbers -= values[_partner(path, item)]
         mask = (held or {}).get(path, np.zeros(numbers.shape, bool))
-        values[path] = (
-            found[path].constraint.decoupled().constrain(numbers, found[path].value, mask)
-        )
+        values[path] = item.constraint.decoupled().constrain(numbers, item.value, mask)
     return with_parameters(anchor, values)
 
 

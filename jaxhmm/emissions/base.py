@@ -224,6 +224,14 @@ class Emission(Estimable):
         """Each regime's mean and variance, (regimes, channels), where there are no lags."""
         return None
 
+    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
+        """As `moments`, given the lags. With `memory`, there is a row for each path."""
+        return None if self.order else self.moments(exog)
+
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
+        """The integral of `cdf` up to `y`, which is E[max(y - row, 0)], if it has a closed form."""
+        return None
+
     def noise(self) -> Float[Array, " channels"] | None:
         """Each channel's largest noise scale, if rounding the data could drown it."""
         return None
@@ -255,11 +263,15 @@ class Emission(Estimable):
         """The lags from which a sampled series starts."""
         return jnp.zeros_like(self.blank_history())
 
+    def window(self, rows: Rows, history: Float[Array, "order channels"]) -> Window:
+        """A whole series, as `log_table` and the hooks of a fit take it."""
+        return Window.of(rows, history)
+
     def log_evidence(
         self, rows: Rows, history: Float[Array, "order channels"]
     ) -> tuple[Float[Array, "rows regimes"], Bool[Array, " rows"]]:
         """A series' table of log-densities, and which rows are usable. Labels are not applied."""
-        window = Window.of(rows, history)
+        window = self.window(rows, history)
         return self.log_table(window).T, window.usable
 
     # What a fit uses, beside the hooks of `Estimable`. Rows that are not usable have no weight.

@@ -96,6 +96,9 @@ class GaussianMixture(TableEmission):
         below, above = self.components().tails(y, lags, exog)
         return self._average(below), self._average(above)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        return self._average(self.components().shortfall(y, lags, exog))
+
     def noise(self) -> Array:
         return self.components().noise()
 

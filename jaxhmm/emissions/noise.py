@@ -92,6 +92,16 @@ class Noise(NamedTuple):
         far = betainc(dof / 2, 0.5, dof / (dof + score**2)) / 2
         return jnp.where(score < 0, far, 1 - far), jnp.where(score < 0, 1 - far, far)
 
+    def shortfall(self, residuals: Float[Array, "regimes channels"]) -> Array:
+        """The integral of each channel's distribution function up to its residual."""
+        score = residuals / self.scales()
+        partial_mean = jnp.exp(-(score**2 + LOG_TWO_PI) / 2)
+        if self.dof is not None:
+            dof = self.dof[:, None]
+            logs = (1 - dof) / 2 * jnp.log1p(score**2 / dof) - betaln(dof / 2, 0.5)
+            partial_mean = jnp.where(dof > 1, jnp.sqrt(dof) / (dof - 1) * jnp.exp(logs), jnp.inf)
+        return residuals * self.tails(residuals)[0] + self.scales() * partial_mean
+
 
 class Density(NamedTuple):
     """Noise with its constants worked out, ready to score many blocks of rows."""

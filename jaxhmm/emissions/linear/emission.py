@@ -72,20 +72,23 @@ class LinearEmission(TableEmission):
         return self._scorer() if self._is_plain else self
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
-        form = self.linear()
-        mean = -form.residuals(one_row(jnp.zeros(self.n_channels), lags, exog))[regime, :, 0]
-        return mean + form.noise.sample(key, regime)
+        return self.row_moments(lags, exog)[0][regime] + self.linear().noise.sample(key, regime)
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         form = self.linear()
         return form.noise.tails(form.residuals(one_row(y, lags, exog))[..., 0])
 
     def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        if self.order:
-            return None
+        return None if self.order else self.row_moments(self.first_lags(), exog)
+
+    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         form = self.linear()
-        variance = jnp.diagonal(form.noise.covariance(), axis1=1, axis2=2)
-        return form.intercept + matmul(form.exog, exog), variance
+        mean = -form.residuals(one_row(jnp.zeros(self.n_channels), lags, exog))[..., 0]
+        return mean, jnp.diagonal(form.noise.covariance(), axis1=1, axis2=2)
+
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        form = self.linear()
+        return form.noise.shortfall(form.residuals(one_row(y, lags, exog))[..., 0])
 
     def noise(self) -> Float[Array, " channels"]:
         noise = self.linear().noise

@@ -124,7 +124,7 @@ def fit_data(
         job, repeated = job_of(data, options, options.template(like or data))
         outcome = waves.solve(job)
         if not is_tracing():
-            job, outcome, notices = _reviewed(job, outcome, repeated, data, options, atoms)
+            job, outcome, notices = reviewed(job, outcome, repeated, data, options, atoms)
     if not is_tracing():
         diagnosis.check_precision(outcome, job.rows)
     return HMMFit.of(job, outcome, data.names, precision, notices)
@@ -198,7 +198,7 @@ def _has_whole_rows(rows: FitRows) -> bool:
     return all((missing == missing[..., :1]).all() for missing in gaps)
 
 
-def _reviewed(
+def reviewed(
     job: Job,
     outcome: Outcome,
     repeated: repeats.Repeats,

@@ -81,7 +81,7 @@ class Observations(NamedTuple):
 
     @classmethod
     def of(cls, batches: tuple[Padded, ...], emission: Any, restarts: bool) -> "Observations":
-        windows = jax.vmap(Window.of, (0, None), -2)
+        windows = jax.vmap(emission.window, (0, None), -2)
         window = _joined([windows(batch.rows, emission.blank_history()) for batch in batches])
         window = jax.tree.map(xla.laid_out, window)
         transitions = Transitions(None, None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, ndtri, xlogy
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxhmm.backend import linalg
@@ -142,7 +142,7 @@ def draw(
     (size, outputs), full = mean.shape, variance.ndim == 2
     gamma_key, normal_key = jax.random.split(key)
     shapes = (dof - full * jnp.arange(outputs)) / 2
-    chi_square = 2 * jax.random.gamma(gamma_key, shapes, dtype=mean.dtype)
+    chi_square = 2 * jnp.exp(draw_log_gamma(gamma_key, shapes.astype(mean.dtype)))
     normal = jax.random.normal(normal_key, (size + full * outputs, outputs), mean.dtype)
     change = matmul(root, normal[:size])
     if not full:
@@ -161,5 +161,46 @@ def draw_log_dirichlet(
 ) -> Float[Array, "... outcomes"]:
     """Draw the logs of probabilities, which do not underflow. A concentration of 0 gives -inf."""
     allowed = concentration > 0
-    logs = jax.random.loggamma(key, jnp.where(allowed, concentration, 1), dtype=concentration.dtype)
+    logs = draw_log_gamma(key, jnp.where(allowed, concentration, 1))
     return jax.nn.log_softmax(jnp.where(allowed, logs, -jnp.inf))
+
+
+@jax.jit
+def draw_log_gamma(key: PRNGKeyArray, shape: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The logs of gamma draws with rate 1, by Marsaglia and Tsang (2000).
+
+    All entries share one rejection loop. JAX's own has a loop for each, which is far slower.
+    """
+    centre, tiny = shape + 2 / 3, jnp.finfo(shape.dtype).tiny  # of a draw whose shape is 1 more
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, logs, wanted = carry
+        own = jax.random.fold_in(key, count)
+        first, second, third = jax.random.uniform(own, (3, *shape.shape), shape.dtype, tiny)
+        normal = ndtri(first)
+        log_cube = 3 * jnp.log1p(normal / jnp.sqrt(9 * centre))
+        # NaN, where the cube is negative, is rejected too.
+        accepted = jnp.log(second) < normal**2 / 2 + centre * (log_cube - jnp.expm1(log_cube))
+        drawn = jnp.log(centre) + log_cube + jnp.log(third) / shape
+        return count + 1, jnp.where(wanted, drawn, logs), wanted & ~accepted
+
+    start = (
+        jnp.zeros((), jnp.uint32),
+        jnp.full_like(shape, jnp.nan),
+        (shape > 0) & (shape < jnp.inf),
+    )
+    return jax.lax.while_loop(lambda carry: carry[2].any(), attempt, start)[1]
+
+
+def dirichlet_log_ratio(
+    concentration: Float[Array, "... outcomes"], counts: Array, probs: Array
+) -> Float[Array, ""]:
+    """The log of the prior's density at `probs` over the posterior's, summed over leading axes."""
+
+    def log_beta(values: Array) -> Array:
+        each = gammaln(jnp.where(concentration > 0, values, 1)).sum(-1)
+        return each - gammaln(jnp.where(concentration.any(-1), values.sum(-1), 1))
+
+    counts = jnp.where(concentration > 0, counts, 0)
+    evidence = log_beta(concentration + counts) - log_beta(concentration)
+    return evidence.sum() - xlogy(counts, probs).sum()

@@ -89,8 +89,8 @@ def fitted_chain(emission, y, steps=200):
         return jh.HMM(jh.MarkovChain(transition, np.full(size, 1 / size)), emission)
 
     def step(_, transition):
-        # The expected count of a move is the log-likelihood's slope in the move's log.
-        counts = transition * jax.grad(lambda moves: build(moves).log_likelihood(y))(transition)
+        # The expected count of a transition is the log-likelihood's slope in its log.
+        counts = transition * jax.grad(lambda given: build(given).log_likelihood(y))(transition)
         return counts / counts.sum(1, keepdims=True)
 
     start = jnp.where(np.eye(size), 0.8, 0.2 / (size - 1))
@@ -140,12 +140,12 @@ def paper_table(table, key, runs):
         table.row(f"{method} filter, leave-one-out (not causal)", cell(found), cells[2])
     found = errors(jh.KernelHMM(PAPER.emission), regimes, y)
     table.row("default", cell(found), "")
-    cells = "default less exact", cell(found - exact), "0.0500 / 0.0352"
+    cells = "default minus exact", cell(found - exact), "0.0500 / 0.0352"
     table.at_most(*cells, values=found - exact, limits=(0.009, 0.010))
 
 
 def harder_table(table, key, runs, long_runs):
-    table.start("Model, rows", "Exact", "Default less exact", "Pilots alone", "EM less exact")
+    table.start("Model, rows", "Exact", "Default minus exact", "Bank minus exact", "EM minus exact")
     cases = [("Three", SHORT, 0.012), ("Uneven", SHORT, 0.012), ("Cycle", SHORT, None)]
     cases += [("Cycle", LONG, 0.02), ("Gamma", LONG, None), ("Pattern", LONG, None)]
     for number, (name, rows, limit) in enumerate(cases):
@@ -172,7 +172,7 @@ def harder_table(table, key, runs, long_runs):
 
 def tuning_table(table, key, runs):
     """`fit_kernel` on one series, judged by the filter's error on a new one."""
-    table.start("Tuned on", "Method", "Fits that moved", "Error, default", "Tuned less default")
+    table.start("Tuned on", "Method", "Fits that moved", "Error, default", "Tuned minus default")
     cases = [("Paper", SHORT, method) for method in ("likelihood", "plain", "adaptive")]
     for name, rows, method in [*cases, ("Pattern", LONG, "likelihood")]:
         truth, emission = (PAPER, PAPER.emission) if name == "Paper" else (models()[name], THREE)

@@ -36,8 +36,12 @@ BLOCK_MODULES = (
 )
 # What earlier releases called things: old class name to new and, by new class name, old field
 # name to new.
-RENAMED_BLOCKS: dict[str, str] = {}
-RENAMED_FIELDS: dict[str, dict[str, str]] = {}
+RENAMED_BLOCKS: dict[str, str] = {
+    "Pilots": "FilterBank",
+}
+RENAMED_FIELDS: dict[str, dict[str, str]] = {
+    "FilterBank": {"moves": "transitions", "record": "log_weights", "position": "probs"},
+}
 
 
 def save(path: str | os.PathLike, item: Model | State | Fit, metadata: dict | None = None) -> None:

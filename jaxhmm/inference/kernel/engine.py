@@ -78,9 +78,9 @@ class KernelEngine(Engine):
         table, usable = self.emission.log_evidence(rows, history[: self.emission.order])
         table = jnp.where(rows.allowed(table.shape[1]), table, -jnp.inf)
         peak = jax.lax.stop_gradient(table.max(-1))
-        sound = jnp.isfinite(peak)
-        ratios = jnp.exp(jnp.where(sound[:, None], table - peak[:, None], 0))
-        return Evidence(rows.y, history, ratios, peak, usable & sound)
+        finite = jnp.isfinite(peak)
+        ratios = jnp.exp(jnp.where(finite[:, None], table - peak[:, None], 0))
+        return Evidence(rows.y, history, ratios, peak, usable & finite)
 
     def moments(self, belief: KernelBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
         if not self.emission.can_sample:

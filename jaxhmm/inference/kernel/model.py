@@ -1,9 +1,11 @@
 """`KernelHMM`: known regimes, and no transition matrix."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxhmm.backend.numerics import is_traced
 from jaxhmm.core.compiled import Sizes
@@ -18,6 +20,9 @@ from jaxhmm.inference.kernel.likelihood import LocalLikelihood
 from jaxhmm.inference.kernel.method import KernelMethod
 from jaxhmm.inference.kernel.systems import solve_adaptive, solve_plain
 from jaxhmm.inputs import series
+from jaxhmm.inputs.messages import InputError, Option, Part, Place
+from jaxhmm.inputs.series import SeriesLike
+from jaxhmm.inputs.words import Alphabets
 
 BANDWIDTHS = {
     "likelihood": (0.3, 0.1, 2.0),
@@ -31,22 +36,35 @@ WINDOW = 2000
 MOST_LAGS = 1000
 LONGEST_WINDOW = 10**6
 MOST_REGIMES, MOST_MATCHED_REGIMES = 1000, 32
+REFERENCE = Option("reference")
 
 
-class Observations(Constraint):
+class SeriesConstraint(Constraint):
     """A series: NaN is missing, and a table of log-likelihoods may hold -inf."""
 
     def check(self, name: str, value: np.ndarray) -> None:
         if (value == np.inf).any():
-            raise ValueError(f"`{name}` holds infinity; use NaN for a missing value.")
+            raise InputError(Option(name), " holds infinity; use NaN for a missing value.")
 
 
 class KernelHMM(Model):
-    """Regimes with known laws, which follow one another in an unknown way (Vasilyev, 2014).
+    """Regimes with known distributions, which follow one another in an unknown way.
 
-    `method` is "likelihood", for any emission, or the paper's "plain" or "adaptive". `bandwidth`
-    is the method's three positive constants, `lags` how far back a context looks, `window` how many
-    past rows are remembered, and `reference` an unlabelled series to learn from beforehand.
+    It learns how from the series as it reads it, after Vasilyev (2014).
+
+    Args:
+        emission: Each regime's distribution of a row.
+        method: "likelihood", for any emission, or the paper's "plain" or "adaptive", for a scalar
+            Gaussian autoregression.
+        bandwidth: The method's three positive constants. `fit_kernel` tunes them.
+        lags: How many rows back the context of a row looks.
+        window: How many past rows are remembered; by default 2,000.
+        reference: An unlabelled series to learn from beforehand.
+
+    Examples:
+        >>> model = jh.KernelHMM(jh.Gaussian([0, 4], 1))
+        >>> model.filter([0.2, -0.5, 0.1, 3.8, 4.4]).regimes.tolist()
+        [0, 0, 0, 1, 1]
     """
 
     emission: Emission = eqx.field()
@@ -54,45 +72,51 @@ class KernelHMM(Model):
     bandwidth: Any = parameter(positive)
     lags: int | None = static()
     window: int | None = static()
-    reference: Any = parameter(Observations(), trainable=False)
+    reference: Any = parameter(SeriesConstraint(), trainable=False)
 
     def __init__(
         self,
         emission: Emission,
         method: str = "likelihood",
-        bandwidth: Any = None,
+        bandwidth: Sequence[float] | ArrayLike | None = None,
         lags: int | None = None,
         window: int | None = None,
-        reference: Any = None,
+        reference: SeriesLike | None = None,
         *,
         columns: tuple[str, ...] | None = None,
         exog_columns: tuple[str, ...] | None = None,
         covariate_columns: tuple[str, ...] | None = None,
         regime_names: tuple[str, ...] | None = None,
+        alphabets: Alphabets | None = None,
     ) -> None:
         if not isinstance(method, str) or method not in BANDWIDTHS:
-            raise ValueError(f'`method` is "likelihood", "plain" or "adaptive", not {method!r}.')
+            raise InputError(
+                Option("method"), f' is "likelihood", "plain" or "adaptive", not {method!r}.'
+            )
         self.emission, self.method, self.lags, self.window = emission, method, lags, window
         self.bandwidth = BANDWIDTHS[method] if bandwidth is None else bandwidth
-        self.reference = None if reference is None else _read_reference(reference, columns)
-        self.columns, self.exog_columns = columns, exog_columns
+        names = series.Names(columns, alphabets=alphabets)
+        self.reference = None if reference is None else _read_reference(reference, names)
+        self.columns, self.exog_columns, self.alphabets = columns, exog_columns, alphabets
         self.covariate_columns, self.regime_names = covariate_columns, regime_names
 
     def __check_init__(self) -> None:
         if not isinstance(self.emission, Emission):
             kind = type(self.emission).__name__
-            raise ValueError(f"`emission` must be an Emission such as Gaussian, not a {kind}.")
+            raise InputError(
+                Option("emission"), f" must be an Emission such as Gaussian, not a {kind}."
+            )
         if self.emission.memory:
-            raise ValueError(
+            raise InputError(
                 f"{type(self.emission).__name__} depends on past regimes, so it goes with `HMM` "
                 "only; use `Autoregression.from_mean` here."
             )
         check_shape("bandwidth", self.bandwidth, "three constants; try a grid with jax.vmap", (3,))
         for name, most in (("lags", MOST_LAGS), ("window", LONGEST_WINDOW)):
             if (value := getattr(self, name)) is not None and check_count(name, value) > most:
-                raise ValueError(f"`{name}` is {value:,}, but can be at most {most:,}.")
+                raise InputError(Option(name), f" is {value:,}, but can be at most {most:,}.")
         if (regimes := self.emission.n_regimes) > MOST_REGIMES:
-            raise ValueError(
+            raise InputError(
                 f"The emission has {regimes:,} regimes, above the limit of {MOST_REGIMES:,}: "
                 f"each row would update matrices of {regimes**2:,} numbers."
             )
@@ -124,27 +148,39 @@ class KernelHMM(Model):
         return KernelEngine(emission, method, self.reference)
 
 
-def _read_reference(reference: Any, columns: tuple[str, ...] | None) -> Any:
+def _read_reference(reference: SeriesLike, names: series.Names) -> Any:
     try:
-        data = series.read(reference, names=series.Names(columns))
-    except ValueError as error:
-        raise ValueError(str(error).replace("`y`", "`reference`")) from None
+        data = series.read(reference, names=names, learn=False)
+    except InputError as error:
+        raise InputError(*map(_of_reference, error.message.parts)) from None
     if data.is_list or data.parts[0].y.ndim > 2:
-        raise ValueError("`reference` must be one series; join several with missing rows between.")
+        raise InputError(REFERENCE, " must be one series; join several with missing rows between.")
     y = data.parts[0].y
     return y[:, 0] if getattr(reference, "ndim", 2) == 1 else y
 
 
+def _of_reference(part: Part) -> Part:
+    """A part of a message about `y`, made to be about `reference`."""
+    if isinstance(part, Place) and part.argument == "y":
+        return part._replace(argument=REFERENCE.name)
+    return REFERENCE if part == Option("y") else part
+
+
 def _check_reference(reference: Any, emission: Emission) -> None:
     if emission.n_exog:
-        raise ValueError("`reference` has no regressors; filter it, and resume with `state=`.")
+        resume = Option("state", ...)
+        raise InputError(REFERENCE, " has no regressors; filter it, and resume with ", resume, ".")
     if (*reference.shape, 1)[1] != emission.n_channels:
-        raise ValueError(
-            f"`reference` has shape {reference.shape}, but the emission has "
-            f"{emission.n_channels} channel(s)."
+        raise InputError(
+            REFERENCE,
+            f" has shape {reference.shape}, but the emission has {emission.n_channels} channel(s).",
         )
-    if not (emission.reads_log_table or is_traced(reference)) and np.isinf(reference).any():
-        raise ValueError("`reference` holds infinity; use NaN for a missing value.")
+    if is_traced(reference):
+        return
+    if not emission.reads_log_table and np.isinf(reference).any():
+        raise InputError(REFERENCE, " holds infinity; use NaN for a missing value.")
+    if np.isnan(reference[emission.order :]).all():
+        raise InputError(REFERENCE, " has no row to learn from: all are missing, or only lags.")
 
 
 def _check_for_paper(emission: Any, method: str) -> None:
@@ -166,7 +202,8 @@ def _check_for_paper(emission: Any, method: str) -> None:
             if np.abs(np.roots([1, *-ar])).max() > 1 - 8 * np.finfo(ar.dtype).eps:
                 fault = f"is not stationary in regime {regime}"
     if fault:
-        raise ValueError(
-            f'Method "{method}" needs a scalar, stationary Gaussian autoregression, but the '
-            f'emission {fault}; use the default method, "likelihood".'
+        raise InputError(
+            Option("method", method),
+            f" needs a scalar, stationary Gaussian autoregression, but the emission {fault}; "
+            'use the default method, "likelihood".',
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import float_dtype, if_any, is_traced, matmul
+from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, is_traced, matmul
 from jaxhmm.core.engine import Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.inference.kernel.batching import one_by_one
@@ -108,7 +108,7 @@ def _visit(
         arguments = estimate, near, first, end
         shapes = work.eval_shape(*arguments)
         blank = jax.tree.map(lambda like: jnp.ones(like.shape, like.dtype), shapes)
-        return if_any(first < end, lambda: work(*arguments), lambda: blank)
+        return if_any_on_cpu(first < end, lambda: work(*arguments), lambda: blank)
 
     # The last part ends with the last row, so it may repeat some of the part before.
     offsets = np.minimum(np.arange(0, rows, size, dtype=np.int32), rows - size)

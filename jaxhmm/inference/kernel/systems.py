@@ -4,6 +4,7 @@ Equation 0 says that the weights sum to 1; equation r + 1 matches the density's 
 """
 
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.backend.numerics import einsum
+from jaxhmm.backend.numerics import einsum, total
 
 Matrices = Float[Array, "rows equations regimes"]
 Sides = Float[Array, "rows equations"]
@@ -57,9 +58,48 @@ def condition_numbers(matrices: Float[Array, "*rows equations regimes"]) -> Floa
         largest = (jnp.hypot(a + d, b - c) + jnp.hypot(a - d, b + c)) ** 2 / 4
         smallest = jnp.abs(a * d - b * c)  # both are the singular value times the largest one
     else:
-        values = jnp.linalg.svd(matrices, compute_uv=False)
-        largest, smallest = values[..., 0], values[..., -1]
+        values = jnp.linalg.norm(_orthogonalised(matrices)[0], axis=-1)
+        largest, smallest = values.max(-1), values.min(-1)
     return jnp.where(smallest > 0, largest / smallest, jnp.inf)
+
+
+def _orthogonalised(matrices: Array) -> tuple[Array, Array]:
+    """(F V)' and V' for a rotation V that makes the columns orthogonal, so that their lengths are
+    the singular values (Hestenes, 1958). LAPACK's batched routines can deadlock: see `linalg`."""
+    *batch, equations, regimes = matrices.shape
+    identity = jnp.broadcast_to(jnp.eye(regimes, dtype=matrices.dtype), (*batch, regimes, regimes))
+    columns = jnp.moveaxis(jnp.concatenate([matrices, identity], -2), (-1, -2), (0, 1))
+
+    def rotate(columns: Array, pair: Array) -> tuple[Array, None]:
+        first, second = columns[pair[0]], columns[pair[1]]
+        one, other = first[:equations], second[:equations]
+        cross, excess = 2 * total(one * other), total(other**2 - one**2)
+        longer = excess + jnp.copysign(jnp.hypot(excess, cross), excess)
+        tangent = cross / jnp.where(longer == 0, 1, longer)
+        cosine = jax.lax.rsqrt(1 + tangent**2)
+        first, second = cosine * (first - tangent * second), cosine * (tangent * first + second)
+        return columns.at[pair[0]].set(first).at[pair[1]].set(second), None
+
+    if regimes > 1:
+        pairs = np.tile(_pairs(regimes), (3 + 2 * regimes.bit_length(), 1))
+        columns = jax.lax.scan(rotate, columns, pairs)[0]
+    columns = jnp.moveaxis(columns, (0, 1), (-2, -1))
+    return columns[..., :equations], columns[..., equations:]
+
+
+def _solved(matrices: Matrices, sides: Sides) -> Float[Array, "rows regimes"]:
+    turned, rotation = _orthogonalised(jax.lax.stop_gradient(matrices))
+    inverse = einsum("tki,tke->tie", rotation, turned / jnp.sum(turned**2, -1, keepdims=True))
+    return jax.lax.custom_linear_solve(
+        partial(einsum, "tei,ti->te", matrices),
+        sides,
+        lambda _, sides: einsum("tie,te->ti", inverse, sides),
+        lambda _, sides: einsum("tie,ti->te", inverse, sides),
+    )
+
+
+def _pairs(regimes: int) -> Int[np.ndarray, "pairs 2"]:
+    return np.array(list(itertools.combinations(range(regimes), 2)), np.int32)
 
 
 def _rescaled(array: Array, axis: int | tuple[int, ...]) -> Array:
@@ -80,7 +120,7 @@ def _solve_square(matrices: Matrices, sides: Sides, system: Array) -> SystemSolu
         found = jnp.stack([d * first - b * second, a * second - c * first], -1)
         found /= (a * d - b * c)[:, None]
     else:
-        found = jnp.linalg.solve(matrices, sides[..., None])[..., 0]
+        found = _solved(matrices, sides)
     return SystemSolution(_on_simplex(found, sound), system, condition)
 
 
@@ -91,7 +131,7 @@ def _on_simplex(found: Array, sound: Bool[Array, " rows"]) -> Array:
 
 
 def _least_squares(matrices: Matrices, sides: Sides) -> SystemSolution:
-    """Fit the K derivatives on the simplex, by exact moves between pairs of weights."""
+    """Fit the K derivatives on the simplex, by coordinate descent on pairs of weights."""
     rows, _, regimes = matrices.shape
     # The variance of the r-th derivative's estimate, relative to the density's.
     scales = np.cumprod([1, *(np.arange(1, regimes) - 0.5)]) ** -0.5
@@ -101,10 +141,10 @@ def _least_squares(matrices: Matrices, sides: Sides) -> SystemSolution:
     trace = jnp.where(sound, trace, 1)
     normal = einsum("tri,trj->ijt", design, design) / trace + RIDGE * np.eye(regimes)[..., None]
     pull = einsum("tri,tr->it", design, target) / trace + RIDGE / regimes
-    pairs = np.array(list(itertools.combinations(range(regimes), 2)), np.int32)
+    pairs = _pairs(regimes)
     directions = np.eye(regimes)[pairs[:, 0]] - np.eye(regimes)[pairs[:, 1]]
 
-    def move(weights: Array, item: tuple) -> tuple[Array, None]:
+    def descend(weights: Array, item: tuple) -> tuple[Array, None]:
         (i, j), direction = item
         change = normal[i] - normal[j]
         slope = jnp.sum(change * weights, 0) - (pull[i] - pull[j])
@@ -113,8 +153,8 @@ def _least_squares(matrices: Matrices, sides: Sides) -> SystemSolution:
         amount = jnp.clip(-slope / curvature, -weights[i], weights[j])
         return weights + direction[:, None] * amount, None
 
-    moves = np.tile(pairs, (SWEEPS, 1)), np.tile(directions, (SWEEPS, 1))
-    found = jax.lax.scan(move, jnp.full((regimes, rows), 1 / regimes, pull.dtype), moves)[0]
+    steps = np.tile(pairs, (SWEEPS, 1)), np.tile(directions, (SWEEPS, 1))
+    found = jax.lax.scan(descend, jnp.full((regimes, rows), 1 / regimes, pull.dtype), steps)[0]
     condition = condition_numbers(jnp.concatenate([matrices[:, :1], design], 1))
     system = jnp.full(rows, LEAST_SQUARES, jnp.int32)
     return SystemSolution(_on_simplex(found.T, sound), system, condition)

@@ -133,3 +133,13 @@ def test_singular_and_vanishing_systems_give_uniform_weights(solver):
     found = solver(jnp.array([same, vanished]), jnp.array([[1, 0.2, 0.3], [1, 0.5, 0.1]]))
     assert_array_equal(found.weights, 0.5)
     assert condition_numbers(jnp.zeros((2, 2))) == np.inf
+
+
+@pytest.mark.parametrize("regimes", [3, 7])
+def test_condition_numbers_and_solutions_are_lapacks_for_graded_matrices(regimes, float64):
+    rng = np.random.default_rng(regimes)
+    matrices = rng.normal(size=(50, regimes, regimes)) * np.logspace(0, -2, regimes)[:, None]
+    weights = rng.dirichlet(np.ones(regimes), 50)
+    found = solve_plain(matrices, np.einsum("tij,tj->ti", matrices, weights))
+    assert_allclose(found.condition, np.linalg.cond(matrices), rtol=1e-9)
+    assert_allclose(found.weights[found.condition < 1e5], weights[found.condition < 1e5], atol=1e-9)

@@ -1,5 +1,6 @@
 """The default method: its equations, and that it learns what it is not told."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -7,43 +8,46 @@ from numpy.testing import assert_allclose
 from support.models_kernel import noisy, runs
 
 import jaxhmm as jh
+from jaxhmm.backend import platform
 from jaxhmm.inference.kernel.filter_bank import BANK
 
 ROWS = 8000
 THREE = jh.Gaussian([0.0, 1.5, 3.0], sd=[1.0, 1.0, 1.0])
 
 
-class Pilot:
-    """One pilot, as a plain Markov filter on (phase, regime)."""
+class PlainFilter:
+    """One filter of the bank, as a plain Markov filter on (phase, regime)."""
 
     def __init__(self, design, size):
         self.design, self.size = design, size
         self.first = (1 - design.rate) * np.eye(size) + design.rate / size
-        self.moves, self.information, self.record = self.first, 0.0, 0.0
+        self.transition, self.information, self.log_weight = self.first, 0.0, 0.0
         self.restart()
 
     def restart(self):
-        self.law = np.full(self.design.phases * self.size, 1 / (self.design.phases * self.size))
+        self.probs = np.full(self.design.phases * self.size, 1 / (self.design.phases * self.size))
 
     def ahead(self):
-        phases, stay = self.design.phases, np.diag(self.moves.diagonal())
+        phases, stay = self.design.phases, np.diag(self.transition.diagonal())
         matrix = np.kron(np.eye(phases), stay)
         matrix += np.kron(np.eye(phases, k=-1), np.eye(self.size) - stay)
-        matrix += np.kron(np.eye(phases, k=phases - 1), self.moves - stay)
+        matrix += np.kron(np.eye(phases, k=phases - 1), self.transition - stay)
         jump = 1e-4 * (phases > 1)
-        return (self.law @ ((1 - jump) * matrix + jump / len(matrix))).reshape(phases, -1)
+        return (self.probs @ ((1 - jump) * matrix + jump / len(matrix))).reshape(phases, -1)
 
     def absorb(self, ratios):
         joint = self.ahead() * ratios
-        seen = self.law[: self.size, None] * self.moves * ratios / joint.sum()
-        score = seen - seen.sum(1)[:, None] * self.moves
+        seen = self.probs[: self.size, None] * self.transition * ratios / joint.sum()
+        score = seen - seen.sum(1)[:, None] * self.transition
         self.information = 0.9995 * self.information + score**2
         if self.design.learns:
-            moves = self.moves * np.exp(score / (self.information + 0.5)) + 1e-6 * self.first
-            self.moves = moves / moves.sum(1)[:, None]
-        self.law, self.record = (
+            transition = (
+                self.transition * np.exp(score / (self.information + 0.5)) + 1e-6 * self.first
+            )
+            self.transition = transition / transition.sum(1)[:, None]
+        self.probs, self.log_weight = (
             joint.ravel() / joint.sum(),
-            0.999 * self.record + np.log(joint.sum()),
+            0.999 * self.log_weight + np.log(joint.sum()),
         )
 
 
@@ -51,51 +55,64 @@ def unit(mass):
     return mass / mass.sum(-1, keepdims=True)
 
 
-def flown(bank, ratios):
-    """The prior, the surprise and the scaled context of each row."""
+def run_bank(bank, ratios):
+    """The prior, the innovation and the scaled context of each row."""
     last = average = unit(np.ones(ratios.shape[1]))
     found = []
-    for pilot in bank:
-        pilot.restart()
+    for member in bank:
+        member.restart()
     for row in ratios:
-        prior = unit(sum(np.exp(pilot.record) * pilot.ahead().sum(0) for pilot in bank))
+        prior = unit(sum(np.exp(member.log_weight) * member.ahead().sum(0) for member in bank))
         context, last = np.r_[last / 0.3, average / 0.1], unit(prior * row)
         average = 0.95 * average + 0.05 * last
         found.append((prior, last - prior, context))
-        for pilot in bank:
-            pilot.absorb(row)
+        for member in bank:
+            member.absorb(row)
     return [np.array(column) for column in zip(*found, strict=True)]
 
 
-def tilted(prior, surprise, context, before, after):
+def tilted(prior, innovation, context, before, after):
     age = np.subtract.outer(range(len(prior)), range(len(prior)))
     kernel = np.exp(-0.5 * np.sum((context[:, None] - context) ** 2, -1))
     kernel *= (age != 0) & (age <= before) & (age >= -after)
-    score, information = kernel @ surprise, kernel @ surprise**2
+    score, information = kernel @ innovation, kernel @ innovation**2
     step = score / np.hypot(information + 2, score / 2)
     return unit(prior * np.exp(step * (1 - 1 / prior.shape[1])))
 
 
-def test_primed_filter_and_smoother_match_a_numpy_transcription(float64):
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_primed_filter_and_smoother_match_a_numpy_transcription(float64, accelerator):
     table = -0.5 * (noisy(runs(3, 230, 9))[:, None] - [0, 1.5, 3]) ** 2
     table[[50, 120]], table[70, 1] = np.nan, -np.inf
     primer, ratios = np.split(np.exp(np.nan_to_num(table, neginf=-np.inf)), [30])
 
     def weights(primer, ratios, passes, reach):
-        bank = [Pilot(design, 3) for design in BANK]
-        parts = [flown(bank, rows) for rows in (primer, *[ratios] * passes)]
+        bank = [PlainFilter(design, 3) for design in BANK]
+        parts = [run_bank(bank, rows) for rows in (primer, *[ratios] * passes)]
         joined = map(np.concatenate, zip(parts[0], parts[-1], strict=True))
         return tilted(*joined, *reach)[len(primer) :]
 
     model = jh.KernelHMM(jh.Precomputed(3), window=100, reference=table[:30])
-    causal, result = weights(primer, ratios, 1, (100, 0)), model.filter(table[30:])
+    with platform.as_accelerator(accelerator):
+        result, smoothed = model.filter(table[30:]), model.smooth(table[30:])
+    causal = weights(primer, ratios, 1, (100, 0))
     assert_allclose(result.probs, unit(causal * ratios), atol=1e-9)
     assert_allclose(result.log_predictive, np.log(np.sum(causal * ratios, 1)), atol=1e-9)
     forward = weights(primer, ratios, 2, (50, 50))
     backward = weights(primer[::-1], ratios[::-1], 2, (50, 50))[::-1]
     shares = 1 / 3 + unit(forward * ratios).sum(0)
     expected = unit(forward * backward * ratios / shares)
-    assert_allclose(model.smooth(table[30:]).probs, expected, atol=1e-9)
+    assert_allclose(smoothed.probs, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("regimes", [2, 5])
+def test_an_accelerator_leaves_the_same_state_as_a_cpu(regimes, float64):
+    tables = np.random.default_rng(regimes).normal(size=(2, 45, regimes))
+    model, found = jh.KernelHMM(jh.Precomputed(regimes), window=20), []
+    for accelerator in (False, True):
+        with platform.scheduled_for(accelerator):
+            found.append(model.filter([tables[0], tables[1, :38]]))
+    chex.assert_trees_all_close(*found, atol=1e-10)
 
 
 def error(posterior, regimes):
@@ -124,14 +141,14 @@ def test_regular_durations_beat_the_best_markov_chain():
     assert error(ours, regimes) < error(markov, regimes) - 0.01
 
 
-def test_the_kernel_finds_an_order_that_no_pilot_can():
+def test_the_kernel_finds_an_order_that_no_filter_of_the_bank_can():
     # Regimes 1 and 2 take turns to follow regime 0, so a Markov chain can give each only a half.
     table = np.where(np.eye(3)[np.array([0, 1, 0, 2])[np.arange(500) % 4]], 0, -9.0)
-    kernel, pilots_alone = (
+    kernel, bank_alone = (
         jh.KernelHMM(jh.Precomputed(3), bandwidth=bandwidth, lags=3).filter(table).log_predictive
         for bandwidth in (None, (1, 1, 1e9))
     )
-    assert np.exp(pilots_alone[401::2]).mean() < 0.55
+    assert np.exp(bank_alone[401::2]).mean() < 0.55
     assert np.exp(kernel[401::2]).mean() > 0.7
 
 

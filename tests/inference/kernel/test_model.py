@@ -41,6 +41,7 @@ def test_only_the_default_method_takes_any_emission(emission, fault):
         ({"emission": jh.Precomputed(10**5)}, "10,000,000,000 numbers"),
         ({"emission": jh.Gaussian(np.arange(99.0), sd=1.0), "method": "plain"}, "32 regimes"),
         ({"reference": []}, "`reference` is empty"),
+        ({"reference": [np.nan, np.nan]}, "no row to learn from"),
         ({"reference": [0.0, -np.inf]}, "`reference` holds infinity"),
         ({"reference": np.zeros((5, 2))}, "has 1 channel"),
         ({"reference": [np.zeros(3), np.zeros(4)]}, "must be one series"),

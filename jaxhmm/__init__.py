@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxhmm.backend import collector
+
 __version__ = "0.1.0"
 
 # Names load on first use, so that `jaxhmm --help` does not wait for JAX.
@@ -52,12 +54,11 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"jaxhmm.{name}")
-    if name not in _HOME_OF:
+    if name not in __all__:
         raise AttributeError(f"module 'jaxhmm' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"jaxhmm.{_HOME_OF[name]}"), name)
-    globals()[name] = value
+    with collector.paused():
+        home = importlib.import_module(f"jaxhmm.{_HOME_OF.get(name, name)}")
+    value = globals()[name] = home if name in _MODULES else getattr(home, name)
     return value
 
 

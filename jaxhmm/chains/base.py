@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxhmm.backend import platform
 from jaxhmm.backend.numerics import is_traced, log_sum_exp
-from jaxhmm.chains.graphs import Graph, Paths
+from jaxhmm.chains.graphs import Graph, Paths, log_add
 from jaxhmm.core.constraints import simplex
 from jaxhmm.core.estimation import FEWEST_EVENTS, Estimable, FitContext, Free, share_step, shares
 from jaxhmm.core.parameters import check_shape
@@ -88,18 +89,34 @@ class Chain(Estimable):
         return jnp.where(possible, each * share / width, 0).astype(float)
 
     def start(self, transition: Float[Array, "regimes regimes"], context: FitContext) -> Self:
-        """A chain of this structure that behaves about as the Markov chain `transition` does."""
+        """A chain of this structure that behaves about as a Markov chain does.
+
+        Args:
+            transition: A (K, K) transition matrix.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return self
 
     def with_first(self, counts: Float[Array, " regimes"], context: FitContext) -> Self:
-        """The M-step of `initial`, given how many series begin in each regime."""
+        """The M-step of `initial`, given how many series begin in each regime.
+
+        Args:
+            counts: The expected number of series that begin in each regime.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         initial = getattr(self, "initial", None)
         if initial is None:
             return self
         return self.replace(initial=shares(counts, initial, context.is_held("initial", initial)))
 
     def precondition_first(self, step: Free, gradient: Free, counts: Array) -> Free:
-        """`step`, with its part for `initial`, of which the transitions say nothing."""
+        """`step`, with its part for `initial`, of which the transitions say nothing.
+
+        Args:
+            step: What `precondition` returned.
+            gradient: In the free coordinates, by path.
+            counts: The expected number of series that begin in each regime.
+        """
         if "initial" not in gradient:
             return step
         initial = self.initial  # type: ignore[attr-defined]
@@ -110,15 +127,27 @@ class Chain(Estimable):
         return jnp.zeros((), bool)
 
     def can_centre(self, context: FitContext) -> bool:
-        """Whether `rescaled` keeps what is held when the covariates are centred."""
+        """Whether `rescaled` keeps what is held when the covariates are centred.
+
+        Args:
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return False
 
     def rescaled(self, covariates: Units) -> Self | None:
-        """This chain for covariates in other units; `None` if it must keep the data's own."""
+        """This chain for covariates in other units; `None` if it must keep the data's own.
+
+        Args:
+            covariates: The units of each covariate.
+        """
         return None
 
     def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
-        """Each regime's long-run share and expected duration, at constant covariates."""
+        """Each regime's long-run share and expected duration, at constant covariates.
+
+        Args:
+            covariates: One value of each covariate, or `None`.
+        """
         if not hasattr(self, "stationary"):
             return None
         return self.stationary, self.expected_durations  # type: ignore[attr-defined]
@@ -169,10 +198,28 @@ def check_transition(transition: Array, initial: Array | None) -> None:
 
 def log_stationary(log_transition: Float[Array, "regimes regimes"]) -> Float[Array, " regimes"]:
     """By Grassmann-Taksar-Heyman elimination, which never subtracts, so tiny rates are safe."""
+    if len(log_transition) <= 4:
+        return _unrolled(log_transition)
+    if len(log_transition) <= 8:  # a loop costs an accelerator some launches at each step
+        return platform.by_platform(log_transition, cpu=_looped, accelerator=_unrolled)
+    return _looped(log_transition)
+
+
+def _unrolled(logs: Array) -> Array:
+    if len(logs) == 2:
+        return jnp.stack([logs[1, 0], logs[0, 1]]) - log_add([logs[1, 0], logs[0, 1]])
+    visits, found = [], [jnp.zeros((), logs.dtype)]
+    while len(logs) > 1:
+        leaving = logs[-1, :-1]
+        visits.append(logs[:-1, -1] - log_add(list(leaving)))
+        logs = log_add([logs[:-1, :-1], visits[-1][:, None] + leaving])
+    for each in visits[::-1]:
+        found.append(log_add(list(map(jnp.add, found, each))))
+    return jnp.stack(found) - log_add(found)
+
+
+def _looped(log_transition: Array) -> Array:
     size = len(log_transition)
-    if size <= 2:
-        log_shares = jnp.stack([log_transition[-1 - k, k] for k in range(size)])
-        return log_shares - log_sum_exp(log_shares)
     places = jnp.arange(size)
 
     def eliminate(logs: Array, last: Array) -> tuple[Array, Array]:

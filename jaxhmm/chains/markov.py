@@ -2,7 +2,9 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
@@ -55,7 +57,7 @@ class MarkovChain(Chain):
 
     def log_initial(self, covariates: Array | None) -> Array:
         if self.initial is None:
-            return log_stationary(safe_log(self.transition))
+            return _log_stationary_of(self.transition)
         return safe_log(self.initial)
 
     def renumbered(self, order: Any) -> Self:
@@ -76,6 +78,18 @@ class MarkovChain(Chain):
     def precondition(self, statistics: Weighted, gradient: Free, context: FitContext) -> Free:
         step = share_step(gradient["transition"], statistics.weights[..., 0], self.transition)
         return gradient | {"transition": step}
+
+
+@jax.custom_jvp
+def _log_stationary_of(transition: Array) -> Array:
+    return log_stationary(safe_log(transition))
+
+
+@_log_stationary_of.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # The log of 0 has no derivative, so take it just above 0.
+    tiny = np.finfo(primals[0].dtype).tiny ** 0.5
+    return jax.jvp(lambda p: log_stationary(jnp.log(p + tiny * (p == 0))), primals, tangents)
 
 
 def long_run_shares(transition: Array, initial: Array | None) -> Float[Array, " regimes"]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum
@@ -89,14 +89,28 @@ class Estimable(Block):
 
     @abc.abstractmethod
     def log_terms(self, data: Any) -> Float[Array, "regimes ... rows"]:
-        """The logs whose weighted sum is this block's part of the expected log-likelihood."""
+        """The logs whose weighted sum is this block's part of the expected log-likelihood.
+
+        Args:
+            data: The rows: a `Window` for an emission, `Transitions` for a chain.
+        """
 
     @abc.abstractmethod
     def imaginary_weights(self, data: Any, context: FitContext) -> Array:
-        """The prior, as weights on `log_terms`."""
+        """The prior, as weights on `log_terms`.
 
-    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> Any:
-        """A statistic that adds up over weighted rows."""
+        Args:
+            data: The rows: a `Window` for an emission, `Transitions` for a chain.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
+
+    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
+        """A statistic that adds up over weighted rows.
+
+        Args:
+            statistic: A function of some rows and their weights.
+            rows: The rows, with their weights.
+        """
         return statistic(*rows)
 
     @property
@@ -108,18 +122,32 @@ class Estimable(Block):
         """The entries that are held by construction, since only differences from them count."""
         return {}
 
-    def statistics(self, data: Any, weights: Array, context: FitContext) -> Any:
-        """All that the other hooks need to know of weighted rows, and of the prior."""
+    def statistics(self, data: Any, weights: Array, context: FitContext) -> PyTree:
+        """All that the other hooks need to know of weighted rows, and of the prior.
+
+        Args:
+            data: The rows: a `Window` for an emission, `Transitions` for a chain.
+            weights: The weight of each of `log_terms`.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         if context.strength is not None:
             weights = weights + self.imaginary_weights(data, context)
         return Weighted(data, weights)
 
     def expected(self, statistics: Any) -> Float[Array, ""]:
-        """The weighted log-density. Only its gradient is used, where `statistics` were taken."""
+        """The weighted log-density. Only its gradient is used, where `statistics` were taken.
+
+        Args:
+            statistics: What `statistics` returned.
+        """
         return self.weighted_sum(statistics)
 
     def weighted_sum(self, rows: Weighted) -> Float[Array, ""]:
-        """The sum of `log_terms`, in which a weight of zero cancels even a term of -inf."""
+        """The sum of `log_terms`, in which a weight of zero cancels even a term of -inf.
+
+        Args:
+            rows: The rows, with their weights.
+        """
 
         def part(data: Any, weights: Array) -> Array:
             return jnp.sum(weights * jnp.where(weights > 0, self.log_terms(data), 0))
@@ -127,23 +155,47 @@ class Estimable(Block):
         return self.sum_over_rows(part, rows)
 
     def log_prior(self, data: Any, context: FitContext) -> Float[Array, ""]:
-        """The log-density of the prior's imaginary rows."""
+        """The log-density of the prior's imaginary rows.
+
+        Args:
+            data: The rows: a `Window` for an emission, `Transitions` for a chain.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return self.weighted_sum(Weighted(data, self.imaginary_weights(data, context)))
 
     def maximise(self, statistics: Any, context: FitContext) -> Self:
-        """EM's M-step. It need not be exact: the fit restores what is held, shared or bounded."""
+        """EM's M-step. It need not be exact: the fit restores what is held, shared or bounded.
+
+        Args:
+            statistics: What `statistics` returned.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return self
 
     def precondition(self, statistics: Any, gradient: Free, context: FitContext) -> Free:
-        """`gradient` times roughly the inverse information that known regimes would give."""
+        """`gradient` times roughly the inverse information that known regimes would give.
+
+        Args:
+            statistics: What `statistics` returned.
+            gradient: In the free coordinates, by path.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return self.scoring_step(statistics, gradient)
 
     def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        """The least and the most that the free coordinates may be, by path."""
+        """The least and the most that the free coordinates may be, by path.
+
+        Args:
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return {path: item.constraint.bounds for path, item in trainable(self).items()}
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        """The estimates that have run to the edge of their set, so have no standard error."""
+        """The estimates that have run to the edge of their set, so have no standard error.
+
+        Args:
+            occupancy: Each regime's expected number of rows.
+        """
         found = {}
         for path, (value, constraint, *_) in trainable(self).items():
             if constraint.is_probability and value.shape[:1] == occupancy.shape:
@@ -153,18 +205,34 @@ class Estimable(Block):
         return found
 
     def summary_lines(self, names: Names) -> Iterator[Line]:
-        """The rows of a summary."""
+        """The rows of a summary.
+
+        Args:
+            names: The names of the columns.
+        """
         for path, item in trainable(self).items():
             by_regime = item.value.shape[:1] == (self.n_regimes,)  # type: ignore[attr-defined]
             for index in np.ndindex(item.value.shape[by_regime:]):
                 yield Line(self.label(path, item, index, names), path, index)
 
     def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        """An entry's name in words. `index` is without the regime."""
+        """An entry's name in words.
+
+        Args:
+            path: The parameter's path in this block.
+            item: Its value and declaration.
+            index: The entry, without the regime.
+            names: The names of the columns.
+        """
         return entry_name(path, index)
 
     def scoring_step(self, rows: Weighted, gradient: Free) -> Free:
-        """A step of Berndt, Hall, Hall and Hausman's (1974) method, for each regime by itself."""
+        """A step of Berndt, Hall, Hall and Hausman's (1974) method, for each regime by itself.
+
+        Args:
+            rows: The rows, with their weights.
+            gradient: In the free coordinates, by path.
+        """
         regimes, free = self.n_regimes, free_of(self)  # type: ignore[attr-defined]
         own = {path: value.shape[:1] == (regimes,) for path, value in free.items()}
         zero, unravel = ravel_pytree({p: 0 * (a[0] if own[p] else a) for p, a in free.items()})

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import float_dtype, matmul, total
 from jaxhmm.core.estimation import (
@@ -216,20 +216,41 @@ class Emission(Estimable):
     # What the engines use. A family may replace any of it, for speed or for accuracy.
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        """The probabilities below and above `y`. A count shares its own mass between them."""
+        """The probabilities below and above `y`. A count shares its own mass between them.
+
+        Args:
+            y: The row.
+            lags: The rows before it, newest first.
+            exog: Its regressors.
+        """
         below = self.cdf(y, lags, exog)
         return below, 1 - below
 
     def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        """Each regime's mean and variance, (regimes, channels), where there are no lags."""
+        """Each regime's mean and variance, (regimes, channels), where there are no lags.
+
+        Args:
+            exog: A row's regressors.
+        """
         return None
 
     def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
-        """As `moments`, given the lags. With `memory`, there is a row for each path."""
+        """As `moments`, given the lags. With `memory`, there is a row for each path.
+
+        Args:
+            lags: The rows before it, newest first.
+            exog: Its regressors.
+        """
         return None if self.order else self.moments(exog)
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
-        """The integral of `cdf` up to `y`, which is E[max(y - row, 0)], if it has a closed form."""
+        """The integral of `cdf` up to `y`, which is E[max(y - row, 0)], if it has a closed form.
+
+        Args:
+            y: The row.
+            lags: The rows before it, newest first.
+            exog: Its regressors.
+        """
         return None
 
     def noise(self) -> Float[Array, " channels"] | None:
@@ -237,7 +258,11 @@ class Emission(Estimable):
         return None
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        """The log-density of what is observed in each row; 0 where nothing is."""
+        """The log-density of what is observed in each row; 0 where nothing is.
+
+        Args:
+            window: The rows, with their lags and regressors.
+        """
         table = jax.vmap(self.log_density, -1, -1)(window.y, window.lags, window.exog)
         shape, regimes, channels = table.shape[:-1], self.n_regimes, len(window.y)
         if shape == (regimes, channels):
@@ -251,7 +276,7 @@ class Emission(Estimable):
         partial_row = jnp.where(window.usable, jnp.nan, 0)
         return jnp.where(total(window.observed, jnp.logical_and), table, partial_row)
 
-    def prepared(self) -> Any:
+    def prepared(self) -> PyTree:
         """A pytree with this `log_table`, and with the work that no row affects already done."""
         return self
 
@@ -264,13 +289,23 @@ class Emission(Estimable):
         return jnp.zeros_like(self.blank_history())
 
     def window(self, rows: Rows, history: Float[Array, "order channels"]) -> Window:
-        """A whole series, as `log_table` and the hooks of a fit take it."""
+        """A whole series, as `log_table` and the hooks of a fit take it.
+
+        Args:
+            rows: One series.
+            history: The rows before the first, newest first.
+        """
         return Window.of(rows, history)
 
     def log_evidence(
         self, rows: Rows, history: Float[Array, "order channels"]
     ) -> tuple[Float[Array, "rows regimes"], Bool[Array, " rows"]]:
-        """A series' table of log-densities, and which rows are usable. Labels are not applied."""
+        """A series' table of log-densities, and which rows are usable. Labels are not applied.
+
+        Args:
+            rows: One series.
+            history: The rows before the first, newest first.
+        """
         window = self.window(rows, history)
         return self.log_table(window).T, window.usable
 
@@ -278,7 +313,11 @@ class Emission(Estimable):
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> "Emission":
-        """An emission of the shape that is asked for, with values that suit standard units."""
+        """An emission of the shape that is asked for, with values that suit standard units.
+
+        Args:
+            blueprint: The options, and the widths of the data.
+        """
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
@@ -294,7 +333,7 @@ class Emission(Estimable):
         each = context.strength.max() / (paths * jnp.maximum(data.usable.sum(), 1))
         return jnp.broadcast_to(each * data.usable, (regimes * paths, len(data.usable)))
 
-    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> Any:
+    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
         return sum_over_rows(statistic, *rows)
 
     @property
@@ -326,7 +365,14 @@ class Emission(Estimable):
         draw: Array,
         context: FitContext,
     ) -> Self:
-        """Where `maximise` begins, for a first sharing of the rows. `draw` is uniform on (0, 1)."""
+        """Where `maximise` begins, for a first sharing of the rows.
+
+        Args:
+            window: The rows, with their lags and regressors.
+            weights: Each row's share in each regime.
+            draw: A uniform number, which differs from start to start.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         if self.uses_em:
             return self
         mean, variance = weighted_moments(window, weights)
@@ -346,8 +392,13 @@ class Emission(Estimable):
     ) -> tuple[Array, Array]:
         """Each channel's least variance, and whether it has no variance of its own at all.
 
-        `steps` are differences of neighbouring rows. At the floor of rounded data, a density
+        At the floor of rounded data, a density
         times the `resolution` is at most 1, as a probability is.
+
+        Args:
+            steps: Differences of neighbouring rows.
+            resolution: Of each channel, if it is rounded; else 0.
+            dead: Whether each channel never varies.
         """
         step = typical_size(steps)
         quietest = QUIETEST * jnp.where(step > 0, jnp.minimum(step, 1), 1)
@@ -355,24 +406,57 @@ class Emission(Estimable):
         return jnp.where(dead, DEAD_VARIANCE, floor), dead
 
     def collapse(self, occupancy: Float[Array, " regimes"], context: FitContext) -> Collapse:
-        """Which regimes have collapsed, given their expected numbers of rows."""
+        """Which regimes have collapsed, given their expected numbers of rows.
+
+        Args:
+            occupancy: Each regime's expected number of rows.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         thin = occupancy < jnp.minimum(1.5, 0.5 * occupancy.mean())
         return Collapse(thin, jnp.zeros_like(thin), jnp.zeros((len(thin), self.n_channels), bool))
 
     def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
-        """For each channel whose estimates have run off, the `strength` that holds them; else 0."""
+        """For each channel whose estimates have run off, the `strength` that holds them; else 0.
+
+        Args:
+            window: The rows, with their lags and regressors.
+            weights: Each row's share in each regime.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return jnp.zeros(self.n_channels)
 
     def shortage(self, rows: int, context: FitContext) -> Message | None:
-        """What so many usable rows are too few for, as the end of a sentence; None if enough."""
+        """What so many usable rows are too few for, as the end of a sentence; None if enough.
+
+        Args:
+            rows: The number of usable rows.
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return None
 
     def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        """The changes of units that `rescaled` can follow: of each channel, and of `exog`."""
+        """The changes of units that `rescaled` can follow: of each channel, and of `exog`.
+
+        Args:
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
         return np.full(self.n_channels, Follows.NOTHING), Follows.NOTHING
 
+    def measured(self, window: Window) -> Bool[Array, "channels rows"]:
+        """The values whose density changes with the units: those that are not on an atom.
+
+        Args:
+            window: The rows, with their lags and regressors.
+        """
+        return window.observed
+
     def rescaled(self, y: Units, exog: Units) -> Self:
-        """The emission that says of rows in these units what this one says of the rows."""
+        """The emission that says of rows in these units what this one says of the rows.
+
+        Args:
+            y: The units of each channel.
+            exog: The units of each regressor.
+        """
         return self
 
     def sort_keys(self) -> tuple[Array, Array, Array] | None:
@@ -381,7 +465,11 @@ class Emission(Estimable):
         return None if found is None else (found[0][:, 0], found[0][:, 0], found[1][:, 0])
 
     def storable(self, dtype: np.dtype) -> Self:
-        """This emission, or a batch of them, on the host, in a form that `dtype` can hold."""
+        """This emission, or a batch of them, on the host, in a form that `dtype` can hold.
+
+        Args:
+            dtype: The precision of the fitted model.
+        """
         return self
 
     def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:

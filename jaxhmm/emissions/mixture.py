@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite, simplex
@@ -124,7 +124,7 @@ class GaussianMixture(TableEmission):
         return context._replace(held=_flat(context.held), shared={}, strength=None)
 
     def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        """Each regime's one Gaussian, with its components pulled apart in level or in width."""
+        # Each regime's one Gaussian, with its components pulled apart in level or in width.
         count, context = self.weights.shape[1], self._of_components(context)._replace(held={})
         alike, weights = self.components(), jnp.repeat(weights, count, 0)
         alike = alike.maximise(alike.statistics(window, weights, context), context)
@@ -136,7 +136,7 @@ class GaussianMixture(TableEmission):
         even = self.replace(weights=jnp.full_like(self.weights, 1 / count))
         return even._with_components(alike.replace(mean=mean, **noise))
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> Any:
+    def statistics(self, data: Window, weights: Array, context: FitContext) -> PyTree:
         joint, weights = self.log_joint(data), super().statistics(data, weights, context).weights
         each = weights[:, None] * jnp.exp(joint - log_sum_exp(joint, 1)[:, None])
         return self.components().statistics(data, _flat(each), self._of_components(context))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum, matmul
@@ -68,7 +68,7 @@ class LinearEmission(TableEmission):
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         return self._scorer().log_table(window)
 
-    def prepared(self) -> Any:
+    def prepared(self) -> PyTree:
         return self._scorer() if self._is_plain else self
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
@@ -124,7 +124,7 @@ class LinearEmission(TableEmission):
         inputs = 1 + self.order * self.n_channels + self.n_exog
         return inputs + (1 if self.noise_field == "sd" else self.n_channels) + 0.5
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> Any:
+    def statistics(self, data: Window, weights: Array, context: FitContext) -> PyTree:
         rows, scorer = super().statistics(data, weights, context), self._scorer()
         found = RegressionSums(sum_over_rows(scorer.sums, *rows), scorer.form)
         return found if self._is_plain else _Replaced(*found, rows)
@@ -168,7 +168,7 @@ class LinearEmission(TableEmission):
         }
 
     def maximise(self, statistics: Any, context: FitContext) -> Self:
-        """Least squares for a change of coefficients, which rounds better than their value."""
+        # Least squares for a change of coefficients, which rounds better than their value.
         if not self.uses_em:
             return self
         count, gram, cross, scatter, dof_score = statistics.sums

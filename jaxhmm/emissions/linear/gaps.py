@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend import linalg
+from jaxhmm.backend import linalg, platform
 from jaxhmm.backend.numerics import einsum, if_any, matmul
 
 # Rows that lack at most this many channels take a cheaper path.
@@ -62,6 +62,9 @@ def fill(
         return _in_blocks(partial(_fill, precision, most), rows, residuals, missing, weights)
 
     many, rows = missing.sum(0) > FEW, max(8, BLOCK_VALUES // precision.size)
+    if platform.is_accelerator():  # where each block would be some launches
+        each = 8 * precision.itemsize * precision.size
+        return part(missing, channels - 1, max(8, platform.device_memory() // (64 * each)))
     found = part(missing & ~many, min(FEW, channels - 1), rows)
     if channels - 1 <= FEW:
         return found

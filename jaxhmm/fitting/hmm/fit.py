@@ -14,7 +14,7 @@ from jaxhmm.fitting.hmm import diagnosis, outliers, repeats
 from jaxhmm.fitting.hmm.families import Family
 from jaxhmm.fitting.hmm.options import MAX_ITER, FitOptions
 from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.report import HMMFit
+from jaxhmm.fitting.hmm.report import HMMFit, report
 from jaxhmm.fitting.hmm.restrictions import SWITCHES
 from jaxhmm.fitting.hmm.search import waves
 from jaxhmm.fitting.hmm.search.degeneracy import THIN, UNDEFINED
@@ -127,7 +127,7 @@ def fit_data(
             job, outcome, notices = reviewed(job, outcome, repeated, data, options, atoms)
     if not is_tracing():
         diagnosis.check_precision(outcome, job.rows)
-    return HMMFit.of(job, outcome, data.names, precision, notices)
+    return report(job, outcome, data.names, precision, notices)
 
 
 def job_of(data: Data, options: FitOptions, model: HMM) -> tuple[Job, repeats.Repeats]:

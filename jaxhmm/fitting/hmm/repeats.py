@@ -94,7 +94,7 @@ def _atoms(values: np.ndarray, resolution: float) -> tuple[np.ndarray, np.ndarra
     excess = counts - COMMONER * usual - 2 * np.sqrt(usual)
     chosen = np.flatnonzero((excess > 0) & (counts >= FEWEST_REPEATS))
     chosen = chosen[np.argsort(-counts[chosen])][: min(MOST_ATOMS, len(distinct) - 2)]
-    return distinct[chosen], counts[chosen] / len(values)
+    return distinct[chosen] + 0.0, counts[chosen] / len(values)
 
 
 def with_atoms(
@@ -117,15 +117,22 @@ def with_atoms(
     on_atoms = plain.n_values * shares.sum(2)
     as_mass = plain.log_likelihood + np.sum(on_atoms * np.log(math.tau * plain.floor), 1) / 2
     spared = 2 * plain.constant.sum((1, 2))  # a constant regime has nothing to estimate
-    price = (rival.n_params - plain.n_params + spared) * np.log(np.maximum(plain.n_rows, 2)) / 2
+    log_rows = np.log(np.maximum(plain.n_rows, 2))
+    price = (rival.n_params - plain.n_params + spared) * log_rows / 2
     wins = tried & (rival.log_likelihood - as_mass > price)
     if wins.any() and not forced:
+        old, new = waves.examine(job, plain, wins), waves.examine(inflated, rival, wins)
         # Regimes that only bend a density to the data's shape explain nothing about time.
-        old, new = (
-            found.log_likelihood - found.independent
-            for found in (waves.examine(job, plain, wins), waves.examine(inflated, rival, wins))
-        )
-        wins &= ~((old > CHANCE) & (new < old + CHANCE))
+        memory, more = (found.log_likelihood - found.independent for found in (old, new))
+        same = (memory > CHANCE) & (more < memory + CHANCE)
+        if (regular := wins & ~plain.constant.any((1, 2))).any():
+            # No regime sits on an atom, so ask only whether the atoms distort the estimates.
+            kept = plain._replace(arrays=_inflated(job, plain.arrays, repeats.atoms, shares).arrays)
+            distortion = (
+                rival.log_likelihood - waves.examine(inflated, kept, regular).log_likelihood
+            )
+            same = np.where(regular, distortion < rival.n_params * log_rows / 2, same)
+        wins &= ~same
     wins = (wins | (tried & (forced | (plain.grade > SOUND)))) & (
         forced | (rival.grade <= plain.grade)
     )

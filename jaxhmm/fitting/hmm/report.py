@@ -37,45 +37,26 @@ class HMMFit(Fit):
         occupancy: Each regime's expected number of those.
         history: The objective after each step of the start that won: the log-likelihood, plus
             the log prior if there is one. In a batch, or under `jit`, NaN follows the last step.
+        grade: Internal: whether a regime has collapsed.
+        by_variance: Whether the regimes were sorted by their variance, and not by their level.
+        estimates: Internal: the model's arrays, in the precision and the form of the search.
+        given: Internal: the prior's strengths, and the data's resolution.
+        rows: Internal: the rows that the estimates come from.
+        spec: Internal: what shaped the compiled search.
+        n_starts: As it was given.
     """
 
     n_params: Int[Array, "..."]
     n_rows: Int[Array, "..."]
     occupancy: Float[Array, "... regimes"]
     history: Float[Array, "... steps"]
-    grade: Int[Array, "..."]  # see `degeneracy`
+    grade: Int[Array, "..."]
     by_variance: Bool[Array, "..."]
-    estimates: list[Any]  # the model's arrays, in the precision and the form of the search
+    estimates: list[Any]
     given: Hyperparameters
-    rows: FitRows  # those that the estimates come from
+    rows: FitRows
     spec: Specification = eqx.field(static=True)
     n_starts: int | None = eqx.field(static=True)
-
-    @classmethod
-    def of(
-        cls, job: Job, outcome: Outcome, names: Names, precision: Any, notices: tuple
-    ) -> "HMMFit":
-        given, concrete = job.given, not is_traced(outcome)
-        if job.rows.pooled:
-            outcome, given = jax.tree.map(lambda array: array[0], (outcome, given))
-        model, history = job.spec.plan.model(outcome.arrays), outcome.history
-        if concrete:
-            model = model.replace(emission=model.emission.storable(precision))
-            history = history[..., : np.isfinite(history).sum(-1).max()]
-
-        def rounded(leaf: Any) -> Any:
-            is_float = hasattr(leaf, "dtype") and leaf.dtype.kind == "f"
-            with np.errstate(over="ignore"):
-                return leaf.astype(precision) if is_float else leaf
-
-        facts = outcome.log_likelihood, outcome.converged, outcome.n_params, outcome.n_rows
-        arrays, rest = eqx.partition((model, *facts, outcome.occupancy, history), eqx.is_array_like)
-        model, *facts = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
-        return cls(
-            *(model.replace(**names._asdict()), *facts, outcome.grade, outcome.by_variance),
-            *(outcome.arrays, given, job.rows, job.spec, job.n_starts),
-            notices=notices,
-        )
 
     @property
     def aic(self) -> Float[Array, "..."]:
@@ -211,3 +192,28 @@ class HMMFit(Fit):
         known = self._known(robust) if self._coordinates.size <= MOST_SUMMARISED else None
         estimates = summary.estimates(self._coordinates, self.model.names, known, robust)
         return self._framed([*summary.overview(self), "", *summary.regimes(self), "", *estimates])
+
+
+def report(job: Job, outcome: Outcome, names: Names, precision: Any, notices: tuple) -> HMMFit:
+    """The result of a search, in the caller's `precision`."""
+    given, concrete = job.given, not is_traced(outcome)
+    if job.rows.pooled:
+        outcome, given = jax.tree.map(lambda array: array[0], (outcome, given))
+    model, history = job.spec.plan.model(outcome.arrays), outcome.history
+    if concrete:
+        model = model.replace(emission=model.emission.storable(precision))
+        history = history[..., : np.isfinite(history).sum(-1).max()]
+
+    def rounded(leaf: Any) -> Any:
+        is_float = hasattr(leaf, "dtype") and leaf.dtype.kind == "f"
+        with np.errstate(over="ignore"):
+            return leaf.astype(precision) if is_float else leaf
+
+    facts = outcome.log_likelihood, outcome.converged, outcome.n_params, outcome.n_rows
+    arrays, rest = eqx.partition((model, *facts, outcome.occupancy, history), eqx.is_array_like)
+    model, *facts = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
+    return HMMFit(
+        *(model.replace(**names._asdict()), *facts, outcome.grade, outcome.by_variance),
+        *(outcome.arrays, given, job.rows, job.spec, job.n_starts),
+        notices=notices,
+    )

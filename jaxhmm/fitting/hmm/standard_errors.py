@@ -25,7 +25,7 @@ from jaxhmm.inputs.messages import InputError
 MOST_PARAMETERS = 2000
 VALUES_AT_ONCE = 2**22
 STEP = 1e-5  # in standard units
-FLAT = 1e-7  # an eigenvalue of the information's correlation matrix
+FLAT = 5e-10  # an eigenvalue of the information's correlation matrix
 
 
 class Uncertainty(NamedTuple):

@@ -116,7 +116,9 @@ def long_series(rng, means, rows=100_000):
     return regimes, np.take(means, regimes) + rng.normal(size=rows)
 
 
-@pytest.mark.parametrize(("seed", "known"), [(0, np.s_[:1000]), (1, np.s_[60_123:60_800]), (2, np.s_[7::9000])])
+@pytest.mark.parametrize(
+    ("seed", "known"), [(0, np.s_[:1000]), (1, np.s_[60_123:60_800]), (2, np.s_[7::9000])]
+)
 def test_labels_number_the_regimes_of_a_long_series(seed, known):
     rng = np.random.default_rng(seed)
     regimes, y = long_series(rng, rng.permutation([0, 2, 4]))
@@ -125,7 +127,10 @@ def test_labels_number_the_regimes_of_a_long_series(seed, known):
     assert accuracy(jh.fit_hmm(y, 3, labels=labels), y, regimes) > 0.99
 
 
-@pytest.mark.parametrize(("first", "rows", "level", "sd"), [(49_000, 1000, 8, 1), (3_000, 60, -5, 1), (70_100, 200, 1.5, 6)])
+@pytest.mark.parametrize(
+    ("first", "rows", "level", "sd"),
+    [(49_000, 1000, 8, 1), (3_000, 60, -5, 1), (70_100, 200, 1.5, 6)],
+)
 def test_a_rare_episode_in_a_long_series_gets_its_regime(first, rows, level, sd):
     rng = np.random.default_rng(first)
     y = long_series(rng, [0, 3])[1]
@@ -193,7 +198,10 @@ def test_a_list_is_padded_in_proportion_to_its_rows():
 
 def test_separate_fits_of_unequal_series_come_back_in_order():
     rng = np.random.default_rng(0)
-    parts = [level + 4 * np.resize(Z, rows) + rng.normal(size=rows) for level, rows in [(0, 300), (10, 9000), (20, 290)]]
+    parts = [
+        level + 4 * np.resize(Z, rows) + rng.normal(size=rows)
+        for level, rows in [(0, 300), (10, 9000), (20, 290)]
+    ]
     parts[2] = np.where(rng.random(290) < 0.2, 0, parts[2])
     fits = jh.fit_hmm(parts, pool=False)
     assert_allclose(fits.model.emission.mean[:, 0], [0, 10, 20], atol=0.3)

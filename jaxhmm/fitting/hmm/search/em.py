@@ -148,7 +148,7 @@ def step(objective: Objective, run: Run) -> Run:
 
 
 def _rejected(run: Run, tolerance: Array) -> Run:
-    """Try a shorter step. If that keeps failing, forget the curvature and evaluate the point again."""
+    """Try a shorter step. If that keeps failing, forget the curvature and start again."""
     size = jnp.where(run.phase == EM, 1, run.size / 4)
     forgets = (size < SHORT_STEP) & jnp.any(run.curvature.inverse != 0)
     phase = jnp.where(size < SHORTEST_STEP, CONVERGED, QUASI_NEWTON)

@@ -86,7 +86,7 @@ def _principal(features: Float[Array, "3 channels rows"], most: int) -> Array:
 
 
 def points_of(features: Features, usable: Array, draws: Array) -> Float[Array, "features rows"]:
-    """The rows as points: the features averaged over 1 to 31 rows, and time, with random weights."""
+    """The features averaged over 1 to 31 rows, and time, each with a random weight."""
     reach = jnp.floor(REACH ** (draws[0] ** 2) - 0.5).astype(jnp.int32)
     ahead, behind = (
         jax.lax.dynamic_slice_in_dim(features.sums, at, len(usable), -1)

@@ -36,7 +36,6 @@ from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
 from jaxhmm.fitting.hmm.search.scaling import aliased, scaling_of, some_steps
 from jaxhmm.fitting.hmm.training import Padded
 
-SMALL_FIT = 2**13  # values times hidden states
 UNBOUNDED = np.int32(2**30)
 
 
@@ -81,17 +80,18 @@ class Outcome(NamedTuple):
     storable: Bool[Array, ""]  # in float32
 
 
-def _effort(spec: Specification, *given: Any) -> xla.Effort:
+def _effort(spec: Specification, *given: Any, passes: int = 1) -> xla.Effort:
     """A small fit is over long before faster code would repay its compilation."""
     batches = jax.tree.leaves(given, lambda node: isinstance(node, Padded))
     arrays = [batch.rows.y for batch in batches if isinstance(batch, Padded)]
-    if sum(y.size for y in arrays) * spec.states <= SMALL_FIT:
-        return xla.QUICK
-    return xla.UNSPLIT if len(arrays[0]) > 1 or arrays[0].shape[-1] <= 4 else xla.WIDE
+    work = sum(y.size for y in arrays) * spec.states * max(spec.lanes) * passes
+    if work <= xla.SMALL_WORK and passes == 1:
+        return xla.QUICKEST
+    return xla.effort_for(work // 2, split=len(arrays[0]) == 1 and arrays[0].shape[-1] > 4)
 
 
-def _once(spec: Specification, *given: Any) -> xla.Effort:
-    return xla.QUICKEST if (effort := _effort(spec, *given)) is xla.QUICK else effort
+def _looped(spec: Specification, together: int, *given: Any) -> xla.Effort:
+    return _effort(spec, *given, passes=2)
 
 
 def each_fit(spec: Specification, function: Callable, items: Any, most: int = UNBOUNDED) -> Any:
@@ -200,6 +200,12 @@ def _counted(objective: Objective) -> tuple[Array, Array, tuple[Array, Array]]:
     return total - (int(coordinates.ties.count) if coordinates.ties else 0), single, idle
 
 
+def _jacobian(objective: Objective) -> Array:
+    """What the log-likelihood gains from being taken in standard units."""
+    measured = objective.coordinates.anchor.emission.measured(objective.observations.window)
+    return jnp.sum(measured.sum(1) * jnp.log(objective.setting.scaling.y.scale))
+
+
 def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -> Outcome:
     objective, (observations, search) = Objective(spec, setting, stage.observations), stage
     best = jax.tree.map(lambda array: array[0], search.best)
@@ -221,7 +227,7 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
         held = objective.coordinates.entries.held.get(path, False) | (not item.trainable)
         exact[path] = select(held, item.value, found[path].value)
     scale, (n_params, one_regime, idle) = setting.scaling.y.scale, _counted(objective)
-    jacobian, noise = jnp.sum(observations.n_values * jnp.log(scale)), fitted.emission.noise()
+    jacobian, noise = _jacobian(objective), fitted.emission.noise()
     enough = (observations.n_rows >= 2 * len(occupancy)) & (observations.n_values > 0).all()
     return Outcome(
         arrays=spec.plan.arrays_of(with_parameters(fitted, exact)),
@@ -260,12 +266,12 @@ def _storable(standard: Any, fitted: Any) -> Array:
     return fine
 
 
-@traces.kept(1, _once)
+@traces.kept(1, _effort)
 def begin(spec: Specification, draws: Array, briefs: Brief) -> tuple[Setting, tuple[Stage, ...]]:
     return each_fit(spec, functools.partial(_begin, spec, draws), (briefs,))
 
 
-@traces.kept(2, lambda spec, together, *given: _effort(spec, *given))
+@traces.kept(2, _looped)
 def advance(
     spec: Specification, together: int, draws: Array, limits: tuple, *fits: Any
 ) -> Multistart:
@@ -273,7 +279,7 @@ def advance(
     return each_fit(spec, functools.partial(_advance, spec, draws, limits), fits, together)
 
 
-@traces.kept(1, _once)
+@traces.kept(1, _effort)
 def finish(spec: Specification, briefs: Brief, settings: Setting, stages: Stage) -> Outcome:
     return each_fit(spec, functools.partial(_finish, spec), (briefs, settings, stages))
 
@@ -309,7 +315,7 @@ class Examination(NamedTuple):
     gentle: Float[Array, ""]  # a prior's strength that costs each regime under a nat a channel
 
 
-@traces.kept(1, _once)
+@traces.kept(1, _effort)
 def examine(spec: Specification, briefs: Brief) -> Examination:
     def one(brief: Brief) -> Examination:
         setting, (stage,) = _begin(spec, jnp.zeros((1, 1)), brief)
@@ -322,7 +328,7 @@ def examine(spec: Specification, briefs: Brief) -> Examination:
         own = jnp.sum(weights * jnp.where(weights > 0, table, 0), 1) / occupancy
         cost = jnp.maximum(2 * (own - table.sum(1) / rows) / len(window.y), 1)
         gentle = jnp.exp(-jnp.sum(occupancy * jnp.log(jnp.fmin(cost, 1e12))) / rows)
-        jacobian = jnp.sum(stage.observations.n_values * jnp.log(setting.scaling.y.scale))
+        jacobian = _jacobian(objective)
         return Examination(value - jacobian, density.sum() - jacobian, gentle)
 
     return each_fit(spec, one, (briefs,))

@@ -163,6 +163,12 @@ def _searched(
                     search, left, advanced(*_gathered((settings, stage, budget), left))
                 )
 
+    if shapes := programs.begin.prepare(spec, draws, briefs):  # each compiles as the next is traced
+        for stage, budget in zip(shapes[1], budgets, strict=True):
+            programs.advance.prepare(
+                spec, together, draws, (UNBOUNDED,) * 2, shapes[0], stage, budget
+            )
+        programs.finish.prepare(spec, briefs, shapes[0], shapes[1][-1])
     (settings, stages), last = programs.begin(spec, draws, briefs), None
     for stage, budget in zip(stages, budgets, strict=True):
         stage = programs.carried_on(last, stage)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
+from jaxhmm.chains.conjugate import DirichletTransitions
 from jaxhmm.core.constraints import simplex
 from jaxhmm.core.estimation import FitContext, Free, Weighted, share_step, shares
 from jaxhmm.core.parameters import parameter
@@ -71,6 +72,10 @@ class MarkovChain(Chain):
     def start(self, transition: Array, context: FitContext) -> Self:
         held = context.is_held("transition", transition)
         return self.replace(transition=shares(transition, self.transition, held))
+
+    def conjugate(self, context: FitContext) -> DirichletTransitions | None:
+        plain = type(self).log_transitions is MarkovChain.log_transitions
+        return DirichletTransitions.of(self, context, "transition", "initial") if plain else None
 
     def maximise(self, statistics: Weighted, context: FitContext) -> Self:
         return self.start(statistics.weights[..., 0], context)

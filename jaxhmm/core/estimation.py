@@ -7,7 +7,7 @@ of a quasi-Newton step (`precondition`). Paths and masks are relative to the blo
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from jaxhmm.core.constraints import LOWEST_LOG, simplex
 from jaxhmm.core.parameters import Block
 from jaxhmm.core.unconstrained import Masks, Parameter, parameters_of, with_parameters, within
 from jaxhmm.inputs.series import Names
+
+if TYPE_CHECKING:
+    from jaxhmm.core.conjugacy import Conjugate
 
 Free = dict[str, Array]
 """A number for each free coordinate of a block's trainable parameters, by path."""
@@ -181,6 +184,14 @@ class Estimable(Block):
             context: What is held or shared, the prior, and the floor of the noise.
         """
         return self.scoring_step(statistics, gradient)
+
+    def conjugate(self, context: FitContext) -> "Conjugate | None":
+        """Its distribution given the regimes, if `fit_bayes` can draw from that; else NUTS runs.
+
+        Args:
+            context: What is held or shared, the prior, and the floor of the noise.
+        """
+        return None
 
     def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
         """The least and the most that the free coordinates may be, by path.

@@ -24,11 +24,17 @@ PEAKS_AND_TROUGHS = (
 
 
 class GDP(NamedTuple):
-    """One entry per quarter, from 1959Q2 to 2009Q3."""
+    """One entry per quarter, from 1959Q2 to 2009Q3.
 
-    date: np.ndarray  # the quarter's first day
-    growth: np.ndarray  # 100 times the change in log GDP since the quarter before
-    recession: np.ndarray  # 1 from a peak's quarter to its trough's, both included; else 0
+    Attributes:
+        date: The quarter's first day.
+        growth: 100 times the change in log GDP since the quarter before.
+        recession: 1 from a peak's quarter to its trough's, both included; else 0.
+    """
+
+    date: np.ndarray
+    growth: np.ndarray
+    recession: np.ndarray
 
 
 def us_gdp() -> GDP:

@@ -22,6 +22,7 @@ from jaxhmm.emissions.base import (
     centring,
     one_row,
 )
+from jaxhmm.emissions.linear.conjugate import GaussianRegression
 from jaxhmm.emissions.linear.form import Linear, Scorer, Sums
 from jaxhmm.emissions.linear.least_squares import least_squares
 from jaxhmm.emissions.window import Window, sum_over_rows
@@ -229,6 +230,11 @@ class LinearEmission(TableEmission):
         if "dof" in gradient:
             step["dof"] = self._dof_step(gradient["dof"], rows)
         return step | self._split(change) | {name: scale}
+
+    def conjugate(self, context: FitContext) -> GaussianRegression | None:
+        if self.memory or not (self._is_plain and self._is_regression):
+            return None
+        return GaussianRegression.of(self, context, self.level, "ar", "exog", self.noise_field)
 
     def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
         name, lowest = self.noise_field, jnp.log(context.floor) / 2

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing, widest_floats
+from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing, where_flagged, widest_floats
 from jaxhmm.core import dispatch
 from jaxhmm.fitting.hmm import diagnosis, outliers, repeats
 from jaxhmm.fitting.hmm.families import Family
@@ -213,8 +213,7 @@ def reviewed(
     all_rows, n_rows = job.rows, outcome.n_rows
     job, outcome, flags = outliers.escape(job, outcome)
     if options.prior is None:
-        thin = outcome.grade == THIN
-        job, outcome, held = _with_weak_prior(job, outcome, thin)
+        job, outcome, held, thin = _with_weak_prior(job, outcome)
     notices = list(outliers.notices(all_rows, flags, data))
     if job.rows.pooled:
         found = jax.tree.map(lambda array: array[0], outcome)
@@ -238,17 +237,24 @@ def reviewed(
     return job, outcome, tuple(notices)
 
 
-def _with_weak_prior(job: Job, plain: Outcome, thin: np.ndarray) -> tuple[Job, Outcome, np.ndarray]:
-    held = (thin | plain.strength.any(1) | plain.chain_runs_off) & (plain.grade < UNDEFINED)
-    if not held.any():
-        return job, plain, held
+def _with_weak_prior(job: Job, plain: Outcome) -> tuple[Job, Outcome, np.ndarray, np.ndarray]:
+    """Also which fits it holds, and which of those have a regime with too few rows."""
+    runs_off = (plain.grade == THIN) | plain.strength.any(1) | plain.chain_runs_off
+    thin = (plain.grade == THIN) | plain.episode
+    if not (tried := (runs_off | thin) & (plain.grade < UNDEFINED)).any():
+        return job, plain, tried, thin
     strength = plain.strength
     if thin.any():
         strength = np.fmax(strength, waves.examine(job, plain, thin).gentle[:, None])
-    chain_strength = np.where(plain.chain_runs_off, 1, WEAK_TRANSITIONS) * held
+    chain_strength = np.where(plain.chain_runs_off, 1, WEAK_TRANSITIONS)
     given = job.given._replace(strength=strength, chain_strength=chain_strength, allows_thin=thin)
-    job = job.changed(penalised=True)._replace(given=given)
-    again = job
+    penalised = again = job.changed(penalised=True)._replace(given=given)
     if not job.spec.keeps_numbering:
-        again = job._replace(arrays=plain.arrays, seeded=np.ones_like(held))
-    return job, waves.solve(again, held, plain), held
+        again = again._replace(arrays=plain.arrays, seeded=np.ones_like(tried))
+    found = waves.solve(again, tried, plain)
+    # A short episode must still be the best use of a regime once it cannot be fitted exactly.
+    held = tried & (runs_off | (found.has_thin & (found.log_likelihood > plain.log_likelihood)))
+    if not held.any():
+        return job, plain, held, thin
+    job = penalised._replace(given=where_flagged(held, given, job.given))
+    return job, where_flagged(held, found, plain), held, thin

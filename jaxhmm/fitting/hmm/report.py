@@ -110,6 +110,14 @@ class HMMFit(Fit):
     def _independent(self) -> np.ndarray:
         return self._coordinates.flat(self._coordinates.independent(), np)
 
+    def _job(self) -> Job:
+        """The search, about to start from these estimates."""
+        arrays, given = jax.tree.map(
+            lambda a: np.asarray(a, float_dtype() if a.dtype.kind == "f" else None)[None],
+            (self.estimates, self.given),
+        )
+        return Job(self.spec, self.rows, arrays, np.ones(1, bool), given, self.n_starts)
+
     def _uncertainty(self, robust: bool) -> Uncertainty:
         """With NaN on a boundary, and 0 where an entry is held."""
         coordinates, occupancy = self._coordinates, np.asarray(self.occupancy)
@@ -118,12 +126,8 @@ class HMMFit(Fit):
         masks |= prefixed(model.emission.on_boundary(occupancy), EMISSION)
         edge = coordinates.flat(masks, np) & ~held
         with widest_floats():
-            arrays, given = jax.tree.map(
-                lambda a: np.asarray(a, float_dtype() if a.dtype.kind == "f" else None)[None],
-                (self.estimates, self.given),
-            )
-            job = Job(self.spec, self.rows, arrays, np.ones(1, bool), given, self.n_starts)
-            found = uncertainty(job, self._independent & ~edge, model.emission.is_smooth, robust)
+            moving, smooth = self._independent & ~edge, model.emission.is_smooth
+            found = uncertainty(self._job(), moving, smooth, robust)
         edge |= found.at_bound
         covariance = np.where(edge | edge[:, None], np.nan, found.covariance)
         return Uncertainty(np.where(held | held[:, None], 0, covariance), edge)

@@ -39,10 +39,8 @@ class _Probe:
     """The objective and its gradient near the model that a job of one fit starts from."""
 
     def __init__(self, job: Job) -> None:
-        fits, batches = next(job.rows.parts())
-        self.spec, self.draws = waves.sized(job.spec, batches, job.n_starts), waves.draws_of(job)
-        self.settings, stages = programs.begin(self.spec, self.draws, job.briefs(fits, batches))
-        self.observations, self.blank = stages[-1].observations, jax.device_get(stages[-1].search)
+        (self.spec, self.settings, stage), self.draws = waves.begun(job), waves.draws_of(job)
+        self.observations, self.blank = stage.observations, jax.device_get(stage.search)
         self.origin = np.asarray(self.settings.origin)[0]
 
     def at(self, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

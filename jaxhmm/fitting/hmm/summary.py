@@ -54,13 +54,13 @@ def _long_run(plan: Plan, arrays: list[Any], covariates: Any) -> Any:
     return plan.model(arrays).chain.long_run(covariates)
 
 
-def _titles(names: Names, count: int) -> list[str]:
+def regime_titles(names: Names, count: int) -> list[str]:
     return [
         f"Regime {k} {name}".strip() for k, name in enumerate(names.regime_names or [""] * count)
     ]
 
 
-def _side_by_side(titles: list[str], rows: list[list[str]]) -> list[str]:
+def side_by_side(titles: list[str], rows: list[list[str]]) -> list[str]:
     """Tables of a few regimes each. A row is its label, and then a cell for each regime."""
     lines = []
     for first in range(1, len(titles) + 1, REGIMES_A_TABLE):
@@ -82,7 +82,7 @@ def regimes(fit: Any) -> list[str]:
         shares, durations = map(np.asarray, found)
         rows.append([f"Long-run share{where}", *(f"{share:.3f}" for share in shares)])
         rows.append([f"Expected duration{where}", *(f"{rows:.4g} rows" for rows in durations)])
-    return _side_by_side(_titles(fit.model.names, len(occupancy)), rows)
+    return side_by_side(regime_titles(fit.model.names, len(occupancy)), rows)
 
 
 def estimates(
@@ -146,4 +146,4 @@ def estimates(
     title = "Estimates; there are too many for standard errors to be shown"
     if known is not None:
         title = f"Estimates, with ({'robust ' * robust}standard errors) and [95% intervals]"
-    return [title, *_side_by_side(_titles(names, count), rows)]
+    return [title, *side_by_side(regime_titles(names, count), rows)]

@@ -13,8 +13,8 @@ FEWEST_REPEATS = 5  # fewer equal values may be a coincidence
 SIGNIFICANT = 4  # standard errors
 
 
-def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """The grade of a point, and the score by which it is compared with others."""
+def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[Array, ""], Array]:
+    """The grade of a point, its score beside others, and whether its thin regimes are episodes."""
     given, rows, stay = objective.setting.given, found.occupancy, found.stay
     emission = objective.coordinates.build(found.point).emission
     thin, narrow, constant = emission.collapse(rows, objective.of_emission)
@@ -32,4 +32,5 @@ def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[A
         used, masks = jnp.sum(~objective.spare(rows)), objective.coordinates.independent(False)
         own = sum(mask.sum() for path, mask in masks.items() if path.startswith("emission"))
         score -= used * (own / len(rows) + used - 1) * jnp.log(jnp.log(rows.sum() + 3))
-    return grade.astype(jnp.int32), score
+    episodes = (grade == THIN) & jnp.all(~thin | ((stay > 0.5) & (rows > 2.5)))
+    return grade.astype(jnp.int32), score, episodes

@@ -51,6 +51,7 @@ class Multistart(NamedTuple):
     fruitless: Int[Array, ""]  # starts that have finished since the last gain
     single: Float[Array, ""]  # the log-likelihood of one regime; NaN until that run begins
     unsound: Float[Array, ""]  # the highest score of a run that was not sound
+    episode: Float[Array, ""]  # and of one whose only fault was a short episode
     done: Bool[Array, ""]
 
     @classmethod
@@ -61,7 +62,7 @@ class Multistart(NamedTuple):
         zero, no, lowest = jnp.int32(0), jnp.zeros((), bool), run.best.value
         none = Finished(run.best, jnp.int32(UNDEFINED), lowest, no, no, run.history)
         runs, midway, best = _repeated(run, lanes), _repeated(lowest, lanes), _repeated(none, 2)
-        return cls(runs, midway, best, pending, *[zero] * 4, lowest * jnp.nan, lowest, no)
+        return cls(runs, midway, best, pending, *[zero] * 4, lowest * jnp.nan, lowest, lowest, no)
 
 
 def _repeated(tree: Any, count: int) -> Any:
@@ -101,7 +102,7 @@ def _reviewed(objective: Objective, search: Multistart) -> tuple[Multistart, Arr
     """Retire the runs that are over or hopeless. Also count the clusterings that are at the top."""
     runs, best, same = search.runs, search.best, SAME_MAXIMUM * objective.slow_gain
     live, going = runs.phase != em.IDLE, runs.is_going
-    grades, scores = _each(functools.partial(judge, objective), runs.best)
+    grades, scores, episodes = _each(functools.partial(judge, objective), runs.best)
     rivals = jnp.concatenate([~search.pending, live & ~runs.single])
     all_grades = jnp.where(rivals, jnp.concatenate([best.grade, grades]), UNDEFINED)
     all_scores = jnp.where(rivals, jnp.concatenate([best.score, scores]), -jnp.inf)
@@ -138,6 +139,7 @@ def _reviewed(objective: Objective, search: Multistart) -> tuple[Multistart, Arr
         fruitless=fruitless,
         single=jnp.maximum(search.single, single),
         unsound=jnp.max(scores, where=eligible[2:] & (grades > SOUND), initial=search.unsound),
+        episode=jnp.max(scores, where=eligible[2:] & episodes, initial=search.episode),
     )
     stale = all_scores[leader] > all_scores[first] + same
     return search, jnp.where(stale, 0, agreeing) + jnp.sum(at_top & ~over)

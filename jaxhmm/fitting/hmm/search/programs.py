@@ -64,6 +64,8 @@ class Outcome(NamedTuple):
     converged: Bool[Array, ""]
     grade: Int[Array, ""]
     trapped: Bool[Array, ""]  # whether a run that was not sound climbed as high
+    has_thin: Bool[Array, ""]  # whether a regime has fewer rows than it needs without a prior
+    episode: Bool[Array, ""]  # whether a run climbed higher with such a regime, on rows in a run
     occupancy: Float[Array, " regimes"]
     by_variance: Bool[Array, ""]  # whether that is what the regimes were sorted by
     n_params: Int[Array, ""]
@@ -152,7 +154,7 @@ def _advance(
     return multistart.advance(objective, stage.search, budget, draws, *limits)
 
 
-def _rough_weights(model: Any, window: Any, occupancy: Array) -> tuple[Array, Array, Array]:
+def rough_weights(model: Any, window: Any, occupancy: Array) -> tuple[Array, Array, Array]:
     """The table, and what it says of each row's regime and density if rows are independent."""
     table = model.emission.log_table(window)
     paths = len(table) // len(occupancy)
@@ -162,7 +164,7 @@ def _rough_weights(model: Any, window: Any, occupancy: Array) -> tuple[Array, Ar
     return table, weights, jnp.where(window.usable, density, 0)
 
 
-def _sorting(objective: Objective, model: Any, weights: Array) -> tuple[Array, Array]:
+def sorting(objective: Objective, model: Any, weights: Array) -> tuple[Array, Array]:
     """The regimes by the first channel's level or variance; "either" takes the wider gap."""
     if (keys := model.emission.sort_keys()) is None:
         mean, variance = weighted_moments(
@@ -200,10 +202,10 @@ def _counted(objective: Objective) -> tuple[Array, Array, tuple[Array, Array]]:
     return total - (int(coordinates.ties.count) if coordinates.ties else 0), single, idle
 
 
-def _jacobian(objective: Objective) -> Array:
+def _jacobian(objective: Objective, weight: Any = 1) -> Array:
     """What the log-likelihood gains from being taken in standard units."""
     measured = objective.coordinates.anchor.emission.measured(objective.observations.window)
-    return jnp.sum(measured.sum(1) * jnp.log(objective.setting.scaling.y.scale))
+    return jnp.sum(weight * measured.sum(1) * jnp.log(objective.setting.scaling.y.scale))
 
 
 def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -> Outcome:
@@ -211,12 +213,12 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
     best = jax.tree.map(lambda array: array[0], search.best)
     model, occupancy = objective.coordinates.build(best.found.point), best.found.occupancy
     window, context = observations.window, objective.of_emission
-    weights = _rough_weights(model, window, occupancy)[1]
+    weights = rough_weights(model, window, occupancy)[1]
     strength = model.emission.weak_prior(window, weights, context)
-    constant, by_variance = model.emission.collapse(occupancy, context).constant, jnp.bool(False)
+    (thin, _, constant), by_variance = model.emission.collapse(occupancy, context), jnp.bool(False)
     chain_runs_off = model.chain.runs_off()
     if spec.sort_by is not None:
-        order, by_variance = _sorting(objective, model, weights)
+        order, by_variance = sorting(objective, model, weights)
         chain, emission = model.chain.renumbered(order), model.emission.renumbered(order)
         model = model.replace(chain=chain, emission=emission)
         occupancy, constant = occupancy[order], constant[order]
@@ -228,14 +230,17 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
         exact[path] = select(held, item.value, found[path].value)
     scale, (n_params, one_regime, idle) = setting.scaling.y.scale, _counted(objective)
     jacobian, noise = _jacobian(objective), fitted.emission.noise()
+    imaginary = len(occupancy) * setting.given.strength / jnp.maximum(observations.n_rows, 1)
     enough = (observations.n_rows >= 2 * len(occupancy)) & (observations.n_values > 0).all()
     return Outcome(
         arrays=spec.plan.arrays_of(with_parameters(fitted, exact)),
         log_likelihood=best.found.log_likelihood - jacobian,
-        history=best.history - jacobian,
+        history=best.history - jacobian - _jacobian(objective, imaginary),
         converged=best.converged & enough & (best.grade <= (SOUND if spec.restarts else THIN)),
         grade=best.grade,
         trapped=(best.grade > SOUND) | (search.unsound >= best.score),
+        has_thin=thin.any(),
+        episode=search.episode > best.score,
         occupancy=occupancy,
         by_variance=by_variance,
         n_params=n_params,
@@ -324,7 +329,7 @@ def examine(spec: Specification, briefs: Brief) -> Examination:
         value, weights, *_ = objective.expect(model)
         weights = jnp.where(window.usable, weights, 0)
         occupancy = weights.sum(1) + 1e-9
-        table, _, density = _rough_weights(model, window, objective.by_regime(occupancy))
+        table, _, density = rough_weights(model, window, objective.by_regime(occupancy))
         own = jnp.sum(weights * jnp.where(weights > 0, table, 0), 1) / occupancy
         cost = jnp.maximum(2 * (own - table.sum(1) / rows) / len(window.y), 1)
         gentle = jnp.exp(-jnp.sum(occupancy * jnp.log(jnp.fmin(cost, 1e12))) / rows)

@@ -16,7 +16,12 @@ from jaxhmm.backend.progress import progress
 from jaxhmm.fitting.hmm.search import initialise, programs
 from jaxhmm.fitting.hmm.search.excerpt import EXCERPT_ROWS, is_long
 from jaxhmm.fitting.hmm.search.multistart import ROUND, Budget, Multistart
-from jaxhmm.fitting.hmm.search.objective import Hyperparameters, Setting, Specification
+from jaxhmm.fitting.hmm.search.objective import (
+    Hyperparameters,
+    Observations,
+    Setting,
+    Specification,
+)
 from jaxhmm.fitting.hmm.search.programs import UNBOUNDED, Brief, Examination, Outcome, Stage
 from jaxhmm.fitting.hmm.training import FitRows, Padded
 
@@ -87,6 +92,20 @@ def examine(job: Job, outcome: Outcome, which: np.ndarray) -> Examination:
     plain = Specification(spec.plan, spec.mixing, spec.restrictions, 1, spec.states)
     blank = Examination(*np.full((3, len(which)), np.nan))
     return _over_parts(functools.partial(programs.examine, plain), job, which, blank)
+
+
+def begun(job: Job) -> tuple[Specification, Setting, Stage]:
+    """A job of one fit, set up on all its rows."""
+    fits, batches = next(job.rows.parts())
+    spec = sized(job.spec, batches, job.n_starts)
+    settings, stages = programs.begin(spec, draws_of(job), job.briefs(fits, batches))
+    return spec, settings, stages[-1]
+
+
+def prepared(job: Job) -> tuple[Setting, Observations]:
+    """Of a job of one fit, in standard units, without the axis of fits."""
+    _, settings, stage = begun(job)
+    return jax.tree.map(lambda array: np.asarray(array)[0], (settings, stage.observations))
 
 
 def _over_parts(function: Callable[[Brief], Any], job: Job, which: Any, into: Any) -> Any:

@@ -1,16 +1,19 @@
 """Does the default fit find the best maximum? Simulated problems, beside the truth and the peers.
 
-python benchmarks/recovery.py [--problems 100] [--seed 0] [--pairs]
+python benchmarks/recovery.py [--problems 100] [--seed 0] [--only plain|awkward|pairs]
 
-With --pairs, it instead fits every chain with every emission, starting from the truth.
+The awkward problems are in awkward.py. `pairs`, which runs only if asked for, fits every chain
+with every emission, starting from the truth.
 """
 
 import argparse
+import itertools
 import logging
 import sys
 import warnings
 from pathlib import Path
 
+import awkward
 import jax
 import numpy as np
 import peers
@@ -85,6 +88,34 @@ def recover(problems, seed):
     print(f"Above it by over 0.01: {np.sum(compared > 0.01)}")
 
 
+def error_of(model, y, regimes, labels):
+    """The share of rows that are wrong, under the best numbering unless labels give one."""
+    found = np.asarray(model.smooth(y, labels=labels).regimes)
+    orders = itertools.permutations(range(model.n_regimes))
+    orders = [next(orders)] if labels is not None else orders
+    return min(np.mean(np.take(order, found) != regimes) for order in orders)
+
+
+def recover_awkward(problems, seed):
+    excess, noticed = [], []
+    for number in range(problems):
+        rng = np.random.default_rng([seed, number, 1])
+        kind, stay, regimes, transition, (y, table, labels) = awkward.draw(rng, number)
+        count = len(transition)
+        truth = jh.HMM(jh.MarkovChain(transition), jh.Precomputed(count))
+        fit = jh.fit_hmm(y, count, labels=labels)
+        errors = error_of(fit.model, y, regimes, labels), error_of(truth, table, regimes, labels)
+        excess.append(errors[0] - errors[1])
+        noticed.append(bool(fit.notices) or not fit.converged)
+        missed = kind == "rare_episode" and np.min(fit.occupancy) > 2 * np.bincount(regimes).min()
+        if excess[-1] > 0.02 or missed:
+            problem = f"Problem {number}, {kind}, {len(y):,} rows, K={count}, stay {stay:.3f}"
+            print(f"{problem}: {errors[0]:.1%} wrong, the truth {errors[1]:.1%}", *fit.notices)
+    excess = np.array(excess)
+    print(f"Within 2 points of the true model's error: {np.sum(excess <= 0.02)} of {problems}")
+    print(f"Over 10 points worse, with no notice: {np.sum((excess > 0.1) & ~np.array(noticed))}")
+
+
 def fit_pairs(rows=500):
     print(
         "| Chain | Emission | Gain on the truth | Parameters | Converged |\n|---|---|--:|--:|---|"
@@ -105,12 +136,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pairs", action="store_true")
+    parser.add_argument("--only", choices=["plain", "awkward", "pairs"])
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-    fit_pairs() if options.pairs else recover(options.problems, options.seed)
+    if options.only == "pairs":
+        fit_pairs()
+    for name, run in (("plain", recover), ("awkward", recover_awkward)):
+        if options.only in (None, name):
+            run(options.problems, options.seed)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,152 @@
+"""Blocked Gibbs sampling: the parameters given a path, and then a whole path given them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxhmm.backend import traces
+from jaxhmm.backend.numerics import matmul, select
+from jaxhmm.chains.conjugate import Hierarchy, PathCounts
+from jaxhmm.emissions.linear import gaps
+from jaxhmm.fitting.bayes.target import Chains, Target, Trace, first_steps, joined, looped, recorded
+from jaxhmm.inference.exact.forward_backward import paths, solve
+from jaxhmm.inference.exact.model import HMM
+from jaxhmm.inputs.series import Rows
+
+NO_REGIME = -1
+
+
+class Sweep(NamedTuple):
+    """One chain's state. With no regime in its `path`, the next step keeps the parameters."""
+
+    arrays: list[Any]
+    path: Int[Array, " rows"]  # of all series, end to end
+    log_likelihood: Float[Array, ""]
+    hierarchy: Hierarchy | None = None  # if the number of regimes is unknown
+
+    @classmethod
+    def of(cls, target: Target, chains: int, path: Any, hierarchy: Any = None) -> "Sweep":
+        """So many chains at the target's own model."""
+        path = np.broadcast_to(np.asarray(path, np.int32), target.length)
+        one = cls(target.setting.anchor, path, target.observations.n_rows, hierarchy)
+        return jax.tree.map(lambda array: np.stack([np.asarray(array)] * chains), one)
+
+
+class Gibbs:
+    """The steps of one chain."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.objective, self.plan = target, target.objective(), target.spec.plan
+        self.batches, self.window, self.transitions = target.observations[:3]
+        places = [np.broadcast_to(np.arange(b.rows.y.shape[1]), b.rows.y.shape[:2]) for b in self.batches]
+        self.begins = np.concatenate([each.ravel() == 0 for each in places])
+        real = [each < b.lengths[:, None] for each, b in zip(places, self.batches, strict=True)]
+        self.real = jnp.concatenate([each.ravel() for each in real])
+        chain, emission = self.conjugates(self.objective.coordinates.anchor)
+        self.priors = chain.prior(self.transitions), emission.prior(self.window)
+
+    def conjugates(self, model: HMM) -> tuple[Any, Any]:
+        chain, emission = self.objective.of_chain, self.objective.of_emission
+        return model.chain.conjugate(chain), model.emission.conjugate(emission)
+
+    def members(self, path: Array) -> Float[Array, "regimes rows"]:
+        """1 where a row of a series is in a regime."""
+        found = self.real & (path == np.arange(self.target.n_regimes)[:, None])
+        return found.astype(self.window.y.dtype)
+
+    def weights(self, path: Array) -> Float[Array, "regimes rows"]:
+        return self.members(jnp.where(self.window.usable, path, NO_REGIME))
+
+    def counts(self, path: Array) -> PathCounts:
+        regimes, counted = self.target.n_regimes, self.real & ~self.begins & (path >= 0)
+        cells = jnp.where(counted[1:] & (path[:-1] >= 0), path[:-1] * regimes + path[1:], regimes**2)
+        pairs = jnp.zeros(regimes**2, self.window.y.dtype).at[cells].add(1, mode="drop")
+        return PathCounts(pairs.reshape(regimes, regimes), self.members(path)[:, self.begins].T)
+
+    def _path(self, key: PRNGKeyArray, model: HMM) -> tuple[Array, Array]:
+        """By forward filtering and backward sampling; and the log-likelihood."""
+        if self.target.n_regimes == 1:
+            return jnp.zeros(self.target.length, jnp.int32), self.objective.expect(model)[0]
+        engine, log_transitions = model.engine(self.target.spec.mixing), model.chain.log_transitions(None)
+
+        def one(rows: Rows, length: Array, uniforms: Array) -> tuple[Array, Array]:
+            problem = engine.problem(engine.init(), rows, length)
+            found = solve.infer(engine.request("log_states", "total"), problem)
+            path = paths.drawn(engine.graph, found["log_states"].T, log_transitions, length, uniforms)
+            return path, found["total"]
+
+        shapes = [batch.rows.y.shape[:2] for batch in self.batches]
+        uniforms = jax.random.uniform(key, (self.target.length,), jnp.float32)
+        each = jnp.split(uniforms, np.cumsum(np.prod(shapes, 1))[:-1])
+        found = [
+            jax.vmap(one)(*batch, own.reshape(*shape, 1))
+            for batch, own, shape in zip(self.batches, each, shapes, strict=True)
+        ]
+        path = jnp.concatenate([path.ravel() for path, _ in found])
+        return path, sum((value.sum() for _, value in found), jnp.zeros(()))
+
+    def step(self, key: PRNGKeyArray, state: Sweep) -> Sweep:
+        chain_key, emission_key, path_key = jax.random.split(key, 3)
+        model, counts, hierarchy = self.plan.model(state.arrays), self.counts(state.path), None
+        of_chain, of_emission = self.conjugates(model)
+        if state.hierarchy is None:
+            chain = of_chain.draw(chain_key, self.priors[0], self.transitions, counts)
+        else:
+            stays, rows = self.target.setting.given.stickiness, self.target.length
+            hierarchy, chain = state.hierarchy.drawn(chain_key, model.chain, counts, stays, rows)
+        weights = self.weights(state.path)
+        emission = of_emission.draw(emission_key, self.priors[1], self.window, weights)
+        arrays = self.plan.arrays_of(model.replace(chain=chain, emission=emission))
+        arrays = select((state.path >= 0).any(), arrays, state.arrays)
+        return Sweep(arrays, *self._path(path_key, self.plan.model(arrays)), hierarchy)
+
+
+@traces.kept(0, looped)
+def advance(
+    target: Target, states: Sweep, key: PRNGKeyArray, done: Array, count: Array, reference: Any
+) -> tuple[Sweep, Trace | None]:
+    """`count` more steps of each chain, which are kept if there is a `reference` for the regimes."""
+    chains, regimes = len(states.path), target.n_regimes
+
+    def step(states: Sweep, number: Array) -> tuple[Sweep, Trace | None]:
+        keys = jax.random.split(jax.random.fold_in(key, done + number), chains)
+        states = jax.vmap(gibbs.step)(keys, states)
+        if reference is None:
+            return states, None
+        overlap = matmul(reference, jax.vmap(gibbs.weights)(states.path).mT)
+        return states, Trace(states.arrays, states.log_likelihood, overlap)
+
+    like = Trace(states.arrays, states.log_likelihood, jnp.zeros((chains, regimes, regimes)))
+    with gaps.ruled_out(target.spec.whole_rows):
+        gibbs = Gibbs(target)
+        return recorded(step, states, count, None if reference is None else like)
+
+
+class Sweeps:
+    """The host's side of the chains."""
+
+    def __init__(self, target: Target, states: Sweep, chains: Chains, done: int = 0) -> None:
+        self.target, self.states, self.chains, self.done = target, states, chains, done
+
+    def run(self, steps: int, reference: Any = None) -> list[Trace]:
+        parts = []
+        for count in self.target.slices(steps, len(self.states.path)):
+            given = self.target, self.states, self.chains.key, np.int32(self.done), count, reference
+            self.states, trace = jax.device_get(advance(*given))
+            parts.append(first_steps(trace, count))
+            self.done += int(count)
+            self.chains.report(int(count))
+        return parts
+
+    def begin(self) -> Float[np.ndarray, "regimes rows"]:
+        """Take a first step, and return the share of the chains that put each row in each regime."""
+        regimes, dtype = np.arange(self.target.n_regimes)[:, None], self.states.log_likelihood.dtype
+        self.run(1, np.zeros((len(regimes), self.target.length), dtype))
+        return np.mean(self.states.path[:, None] == regimes, 0, dtype)
+
+    def sample(self, reference: Float[np.ndarray, "regimes rows"]) -> Trace:
+        self.run(self.chains.n_warmup, reference)
+        return joined(self.run(self.chains.n_draws, reference))

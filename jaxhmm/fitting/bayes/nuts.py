@@ -1,0 +1,277 @@
+"""The no-U-turn sampler (Hoffman and Gelman 2014), with the regimes summed out of the likelihood.
+
+blackjax takes the steps and adapts their size. The chains pool their warm-up to learn one
+whitening of the coordinates, starting from the curvature at the maximum.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.backend import traces
+from jaxhmm.backend.numerics import matmul
+from jaxhmm.core.estimation import free_of
+from jaxhmm.emissions.linear import gaps
+from jaxhmm.fitting.bayes.target import Chains, Target, Trace, first_steps, joined, looped, once, recorded
+from jaxhmm.fitting.hmm.restrictions import CHAIN
+from jaxhmm.fitting.hmm.search import programs
+from jaxhmm.fitting.hmm.search.objective import Start
+from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
+
+ACCEPTANCE, MOST_DOUBLINGS, PASSES_A_STEP = 0.85, 8, 32
+MOST_DENSE = 300  # coordinates whose correlations are learnt
+PROBED_AT_ONCE = 4
+# The vague prior's standard deviations: of a logarithm, of log-odds, and in units of what one row
+# would determine.
+LOG_WIDTH, ODDS_WIDTH, ROW_WIDTH = 2.5, 5.0, 10.0
+WINDOWS = (0.15, 0.25, 0.4, 0.2)  # shares of the warm-up; the last adapts only the step size
+
+Position = Float[Array, " moving"]
+
+
+class Geometry(NamedTuple):
+    """The coordinates that move, and their vague prior, which is Gaussian."""
+
+    moving: Int[Array, " moving"]
+    centre: Position
+    width: Position
+    scale: Position  # about the posterior's standard deviation
+    lower: Position
+    upper: Position
+
+
+class Walker(NamedTuple):
+    """One chain's state."""
+
+    position: Position
+    log_density: Float[Array, ""]
+    gradient: Position  # in the whitened coordinates
+    step_size: Float[Array, ""]
+    tuning: Float[Array, " 5"]  # the state of its dual averaging
+
+
+class LogPosterior:
+    def __init__(self, target: Target, geometry: Geometry) -> None:
+        given = target.setting.given
+        # One more transition out of each regime is the chain's vague prior, as in Gibbs sampling.
+        given = given._replace(chain_strength=given.chain_strength + 1)
+        target = Target(target.spec, target.setting._replace(given=given), target.observations)
+        self.objective, self.geometry = target.objective(), geometry
+
+    def point(self, position: Position) -> Array:
+        inside = position.clip(self.geometry.lower, self.geometry.upper)
+        return self.objective.setting.origin.at[self.geometry.moving].set(inside)
+
+    def _vague(self, position: Position) -> Array:
+        geometry, coordinates = self.geometry, self.objective.coordinates
+        # Beyond a bound, or off the ties, the model stays the same: these terms only limit how far.
+        astray = position - position.clip(geometry.lower, geometry.upper)
+        if coordinates.ties is not None:
+            loose = Parameterisation(coordinates.anchor, coordinates.entries._replace(tied={}))
+            both = (free_of(each.build(self.point(position))) for each in (loose, coordinates))
+            astray += jnp.subtract(*map(coordinates.flat, both))[geometry.moving]
+        scores = (position - geometry.centre) / geometry.width, astray / geometry.scale
+        return -jnp.sum(scores[0] ** 2 + scores[1] ** 2) / 2
+
+    def evaluate(self, position: Position) -> tuple[Array, Position, Callable]:
+        """The log-density, its gradient by Fisher's identity, and the fit's preconditioner."""
+        point, pull_back = jax.vjp(self.point, position)
+        no = jnp.zeros((), bool)
+        found = self.objective.evaluate(point, Start(no, no, no, jnp.zeros(0)))
+        vague, slope = jax.value_and_grad(self._vague)(position)
+        return found.value + vague, pull_back(found.gradient)[0] + slope, found.precondition
+
+
+@traces.kept(0, once)
+def _probe(target: Target, geometry: Geometry, positions: Array, axes: Array) -> tuple:
+    """At each position: the log-density, its gradient, and roughly one coordinate's variance."""
+    density, places = LogPosterior(target, geometry), jnp.arange(len(target.setting.origin))
+
+    def one(position: Position, axis: Array) -> tuple[Array, Array, Array]:
+        value, gradient, precondition = density.evaluate(position)
+        own = geometry.moving[axis]
+        return value, gradient, precondition((places == own).astype(value.dtype))[own]
+
+    with gaps.ruled_out(target.spec.whole_rows):
+        return jax.vmap(one)(positions, axes)
+
+
+def _probed(target: Target, geometry: Geometry, positions: np.ndarray) -> list[np.ndarray]:
+    """`_probe`, with position i for coordinate i."""
+    count, found = len(positions), []
+    for first in range(0, count, PROBED_AT_ONCE):
+        own = np.arange(first, first + PROBED_AT_ONCE, dtype=np.int32) % count
+        found.append(jax.device_get(_probe(target, geometry, positions[own], own)))
+    return [np.concatenate(each)[:count] for each in zip(*found, strict=True)]
+
+
+def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.ndarray]:
+    """The geometry about the target's own model, and that model's position."""
+    setting = jax.device_get(target.setting)
+    anchor = target.spec.plan.model(setting.anchor)
+    coordinates = Parameterisation(anchor, target.spec.restrictions.entries(anchor))
+    moves = coordinates.flat(coordinates.independent(tied=False), np)
+    moving, origin = np.flatnonzero(moves).astype(np.int32), setting.origin
+    odds = {path: item.constraint.is_probability for path, item in coordinates.items.items()}
+    unbounded, ones = coordinates.flat(odds, np), np.ones_like(origin[moving])
+    bounds = np.where(unbounded, -np.inf, setting.lower), np.where(unbounded, np.inf, setting.upper)
+    geometry = Geometry(moving, origin[moving], ones, ones, *(a[moving] for a in bounds))
+
+    variance = np.zeros_like(origin)
+    variance[moving] = _probed(target, geometry, np.tile(origin[moving], (len(moving), 1)))[2]
+    scale = np.sqrt(np.where(np.isfinite(variance) & (variance > 0), variance, 0))
+    centres, widths, scales = {}, {}, coordinates.shaped(scale)
+    for path, free in coordinates.shaped(origin).items():
+        constraint, unit = coordinates.items[path].constraint, scales[path] * occupancy.sum() ** 0.5
+        centres[path], reach = free, np.zeros_like(free)
+        if path.startswith(CHAIN) or constraint.is_probability:
+            centres[path], reach = 0, 0 if constraint.is_logarithmic else np.abs(free)
+        elif free.shape[:1] == occupancy.shape:  # all regimes must have one prior
+            shares = occupancy / occupancy.sum()
+            centres[path], reach = np.tensordot(shares, free, 1), np.ptp(free, 0)
+            unit = np.max(unit.T * np.sqrt(shares) * (shares > shares.max() / 100), -1).T
+        if not constraint.is_logarithmic:
+            widths[path] = np.where(unit > 0, ROW_WIDTH * unit, 1) + 3 * reach
+        elif path.startswith(CHAIN):
+            widths[path] = 2 * ODDS_WIDTH
+        else:
+            widths[path] = ODDS_WIDTH if constraint.is_probability else LOG_WIDTH + reach
+    centre, width = (coordinates.flat(a, np)[moving].astype(origin.dtype) for a in (centres, widths))
+    scale = np.minimum(np.where(scale > 0, scale, np.inf)[moving], width / 4)
+    geometry = geometry._replace(centre=centre, width=width, scale=scale)
+    return geometry, origin[moving].clip(centre - width, centre + width)
+
+
+def _first_root(target: Target, geometry: Geometry, position: np.ndarray) -> np.ndarray:
+    """A square root of the covariance, from secants, which a density with kinks also has."""
+    scale = geometry.scale
+    if len(scale) > MOST_DENSE:
+        return scale
+    ahead, behind = (_probed(target, geometry, position + np.diag(s))[1] for s in (scale, -scale))
+    curvature = np.nan_to_num((behind - ahead) * scale / 2, posinf=0, neginf=0)
+    sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
+    return scale[:, None] * axes / np.sqrt(np.maximum(np.abs(sizes), 1e-2))
+
+
+def _stretch(root: np.ndarray, positions: Float[np.ndarray, "draws moving"]) -> np.ndarray:
+    """What takes `root` most of the way to that of these draws' covariance."""
+    centred, prior = positions - positions.mean(0), 10 + (root.ndim - 1) * len(root)
+    if root.ndim == 1:
+        return np.sqrt((np.sum((centred / root) ** 2, 0) + prior) / (len(centred) + prior))
+    whitened = np.linalg.solve(root, centred.T)
+    scatter = whitened @ whitened.T + prior * np.eye(len(root), dtype=root.dtype)
+    return np.linalg.cholesky(scatter / (len(centred) + prior))
+
+
+class Schedule(NamedTuple):
+    key: PRNGKeyArray
+    done: Int[Array, ""]
+    count: Int[Array, ""]  # the steps to take
+    adapts: Bool[Array, ""]
+    afresh: Bool[Array, ""]  # whether a window of the warm-up begins
+
+
+class Leap(NamedTuple):
+    """What is kept of one step."""
+
+    trace: Trace
+    position: Position
+    diverged: Array
+
+
+@traces.kept(0, looped)
+def advance(
+    target: Target,
+    geometry: Geometry,
+    root: Array,
+    walkers: Walker,
+    schedule: Schedule,
+    reference: Float[Array, "regimes rows"],
+) -> tuple[Walker, Leap]:
+    from blackjax.adaptation import step_size
+    from blackjax.mcmc import hmc, nuts
+
+    density, times = LogPosterior(target, geometry), matmul if root.ndim == 2 else jnp.multiply
+    begin, adapt, adapted = step_size.dual_averaging_adaptation(ACCEPTANCE)
+    chains, regimes = len(walkers.position), target.n_regimes
+
+    def one(key: PRNGKeyArray, walker: Walker) -> tuple[Walker, Leap]:
+        # Each step has whitened coordinates of its own, in which it starts at zero.
+        @jax.custom_jvp
+        def log_density(shift: Position) -> Array:
+            return density.evaluate(walker.position + times(root, shift))[0]
+
+        @log_density.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+            value, gradient, _ = density.evaluate(walker.position + times(root, primals[0]))
+            return value, jnp.sum(times(gradient, root) * tangents[0])
+
+        zero = jnp.zeros_like(walker.position)
+        tuning = step_size.DualAveragingAdaptationState(*walker.tuning)
+        size = jnp.where(schedule.adapts, jnp.exp(tuning.log_step_size), walker.step_size)
+        state = hmc.HMCState(zero, walker.log_density, walker.gradient)
+        state, info = nuts.build_kernel()(key, state, log_density, size, zero + 1, MOST_DOUBLINGS)
+        tuning = adapt(tuning, info.acceptance_rate)
+        size = jnp.where(schedule.adapts, adapted(tuning), size)
+        position = walker.position + times(root, state.position)
+
+        model = density.objective.coordinates.build(density.point(position))
+        weights = programs.rough_weights(model, target.observations.window, jnp.ones(regimes))[1]
+        overlap = matmul(reference, density.objective.by_regime(weights).T)
+        trace = Trace(target.spec.plan.arrays_of(model), state.logdensity, overlap)
+        walker = Walker(position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning))
+        return walker, Leap(trace, position, info.is_divergent)
+
+    def step(walkers: Walker, number: Array) -> tuple[Walker, Leap]:
+        keys = jax.random.split(jax.random.fold_in(schedule.key, schedule.done + number), chains)
+        return jax.vmap(one)(keys, walkers)
+
+    begun = jax.vmap(lambda size: jnp.array(begin(size)))(walkers.step_size)
+    walkers = walkers._replace(tuning=jnp.where(schedule.afresh, begun, walkers.tuning))
+    models = jax.tree.map(lambda array: jnp.stack([array] * chains), target.setting.anchor)
+    trace = Trace(models, walkers.log_density, jnp.zeros((chains, regimes, regimes)))
+    with gaps.ruled_out(target.spec.whole_rows):
+        like = Leap(trace, walkers.position, jnp.zeros(chains, bool))
+        return recorded(step, walkers, schedule.count, like)
+
+
+class NoUTurn:
+    """The host's side of chains that all begin at one position."""
+
+    def __init__(
+        self, target: Target, geometry: Geometry, position: np.ndarray, chains: Chains, reference: Any
+    ) -> None:
+        self.target, self.geometry, self.chains, self.reference = target, geometry, chains, reference
+        self.root, self.done = _first_root(target, geometry, position), 0
+        value, gradient, _ = (found[0] for found in _probed(target, geometry, position[None]))
+        self.times = np.matmul if self.root.ndim == 2 else np.multiply
+        size = np.asarray(0.5 / len(position) ** 0.25, value.dtype)
+        one = Walker(position, value, self.times(gradient, self.root), size, np.zeros(5, size.dtype))
+        self.walkers = jax.tree.map(lambda array: np.stack([array] * chains.n_chains), one)
+
+    def _run(self, steps: int, adapts: bool) -> Leap:
+        parts: list = []
+        for count in self.target.slices(steps, PASSES_A_STEP * self.chains.n_chains):
+            flags = np.bool(adapts), np.bool(not parts)
+            schedule = Schedule(self.chains.key, np.int32(self.done), count, *flags)
+            given = self.target, self.geometry, self.root, self.walkers, schedule, self.reference
+            self.walkers, leaps = jax.device_get(advance(*given))
+            parts.append(first_steps(leaps, count))
+            self.done += int(count)
+            self.chains.report(int(count))
+        return joined(parts)
+
+    def sample(self) -> Leap:
+        ends = np.round(np.cumsum([0, *WINDOWS]) * self.chains.n_warmup).astype(int)
+        for number, steps in enumerate(np.diff(ends), 1):
+            positions = self._run(steps, adapts=True).position if steps else None
+            if positions is not None and number < len(WINDOWS):
+                stretch = _stretch(self.root, np.concatenate(positions[:, steps // 5 :]))
+                self.root = self.times(self.root, stretch)
+                gradient = self.times(self.walkers.gradient, stretch)
+                self.walkers = self.walkers._replace(gradient=gradient)
+        return self._run(self.chains.n_draws, adapts=False)

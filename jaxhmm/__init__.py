@@ -21,7 +21,13 @@ _HOMES = {
     "emissions.base": ("Emission",),
     "emissions.gaussian": ("Autoregression", "Gaussian"),
     "emissions.hamilton": ("HamiltonAutoregression",),
-    "emissions.discrete": ("Categorical", "Poisson"),
+    "emissions.discrete.bernoulli": ("Bernoulli",),
+    "emissions.discrete.categorical": ("Categorical",),
+    "emissions.discrete.multinomial": ("Multinomial",),
+    "emissions.discrete.negative_binomial": ("NegativeBinomial",),
+    "emissions.discrete.poisson": ("Poisson",),
+    "emissions.continuous.gamma": ("Gamma",),
+    "emissions.continuous.vonmises": ("VonMises",),
     "emissions.mixture": ("GaussianMixture",),
     "emissions.precomputed": ("Precomputed",),
     "emissions.blend": ("Blend",),
@@ -84,8 +90,13 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.core.unconstrained import unconstrained as unconstrained
     from jaxhmm.emissions.base import Emission as Emission
     from jaxhmm.emissions.blend import Blend as Blend
-    from jaxhmm.emissions.discrete import Categorical as Categorical
-    from jaxhmm.emissions.discrete import Poisson as Poisson
+    from jaxhmm.emissions.continuous.gamma import Gamma as Gamma
+    from jaxhmm.emissions.continuous.vonmises import VonMises as VonMises
+    from jaxhmm.emissions.discrete.bernoulli import Bernoulli as Bernoulli
+    from jaxhmm.emissions.discrete.categorical import Categorical as Categorical
+    from jaxhmm.emissions.discrete.multinomial import Multinomial as Multinomial
+    from jaxhmm.emissions.discrete.negative_binomial import NegativeBinomial as NegativeBinomial
+    from jaxhmm.emissions.discrete.poisson import Poisson as Poisson
     from jaxhmm.emissions.gaussian import Autoregression as Autoregression
     from jaxhmm.emissions.gaussian import Gaussian as Gaussian
     from jaxhmm.emissions.hamilton import HamiltonAutoregression as HamiltonAutoregression

@@ -6,8 +6,13 @@ FAMILIES = {
     "gaussian": "gaussian.Gaussian",
     "student": "gaussian.Gaussian",
     "mixture": "mixture.GaussianMixture",
-    "poisson": "discrete.Poisson",
-    "categorical": "discrete.Categorical",
+    "poisson": "discrete.poisson.Poisson",
+    "categorical": "discrete.categorical.Categorical",
+    "bernoulli": "discrete.bernoulli.Bernoulli",
+    "negative_binomial": "discrete.negative_binomial.NegativeBinomial",
+    "multinomial": "discrete.multinomial.Multinomial",
+    "gamma": "continuous.gamma.Gamma",
+    "vonmises": "continuous.vonmises.VonMises",
 }
 """Each name of `family=`, and the class whose `template` makes it."""
 

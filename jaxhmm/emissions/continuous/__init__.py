@@ -1,0 +1,1 @@
+"""Positive values and angles."""

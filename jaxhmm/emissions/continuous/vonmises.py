@@ -1,0 +1,203 @@
+"""Angles, such as turning angles, wind directions and phases."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import i0e, i1e
+from jaxtyping import Array, Float
+
+from jaxhmm.backend.numerics import matmul
+from jaxhmm.core.constraints import angle, positive, wrapped
+from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.parameters import parameter
+from jaxhmm.emissions.base import REAL, Blueprint, Collapse, Support, sum_observed
+from jaxhmm.emissions.continuous.spread import MeanAndSpread, ResidualSums
+from jaxhmm.emissions.window import Window
+from jaxhmm.inputs.messages import InputError, Option
+
+LEAST_CONCENTRATION = 1e-6  # of an estimate
+NODES = 32
+ANGLE = Support("an angle in radians", REAL.contains)
+
+
+class VonMises(MeanAndSpread):
+    """Angles in radians, with a density in proportion to exp(concentration * cos(y - mean)).
+
+    Angles that differ by whole turns are the same. Estimates and draws lie between -pi and pi.
+
+    Args:
+        mean: The mean directions: (K,), or (K, D) for D independent channels.
+        concentration: In the same shape. Near 0 the angles are uniform; when it is large, their
+            standard deviation is about 1 / sqrt(concentration).
+
+    Examples:
+        >>> jh.VonMises(mean=[np.pi, 0], concentration=[0.6, 2]).n_regimes
+        2
+    """
+
+    mean: Any = parameter(angle)
+    concentration: Any = parameter(positive)
+
+    def __check_init__(self) -> None:
+        self._check_spread("concentration")
+
+    @property
+    def support(self) -> tuple[Support, ...]:
+        return (ANGLE,) * self.n_channels
+
+    def _residuals(self, y: Array) -> tuple[Array, Array]:
+        """sin(y - mean) and 1 - cos(y - mean), from half angles, which keep their digits."""
+        half = self._table(self.mean)[..., None] / 2
+        sin, cos = jnp.sin(y / 2), jnp.cos(y / 2)
+        across = sin * jnp.cos(half) - cos * jnp.sin(half)
+        return 2 * across * (cos * jnp.cos(half) + sin * jnp.sin(half)), 2 * across**2
+
+    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
+        kappa = self._table(self.concentration)[..., None]
+        return sum_observed(-kappa * self._residuals(window.y)[1] - _log_constant(kappa), window)
+
+    def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
+        # Kent, Ganeiber and Mardia's (2018) rejection sampler, for half the angle.
+        twice = 2 * self._table(self.concentration)[regime]
+        width = 1 + 1 / (twice + jnp.hypot(1, twice))
+
+        def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            key, found = carry
+            key, own = jax.random.split(key)
+            first, second = jax.random.uniform(own, (2, *twice.shape), twice.dtype)
+            half = jnp.arctan(jnp.tan(math.pi * (first - 0.5)) / jnp.sqrt(1 + 2 * twice / width))
+            energy = width / 2 + twice * jnp.sin(half) ** 2
+            refused = second > energy * jnp.exp(1 - energy)
+            return key, jnp.where((found == jnp.inf) & ~refused, 2 * half, found)
+
+        first = key, jnp.full_like(twice, jnp.inf)
+        found = jax.lax.while_loop(lambda carry: jnp.any(carry[1] == jnp.inf), propose, first)[1]
+        return wrapped(self._table(self.mean)[regime] + found)
+
+    def moments(self, exog: Array) -> tuple[Array, Array]:
+        """The mean direction, and the square of the circular standard deviation."""
+        kappa = self._table(self.concentration)
+        log_length = jnp.where(
+            kappa > 1, jnp.log1p(-_shortfall(kappa)), jnp.log(i1e(kappa) / i0e(kappa))
+        )
+        return wrapped(self._table(self.mean)), -2 * log_length
+
+    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
+        """Of the arcs from -pi to `y`, and from `y` to pi."""
+        mean, kappa = _principal(self._table(self.mean)), self._table(self.concentration)
+        y = _principal(y)
+        arc = _from_antipode(y - mean, kappa) - _from_antipode(-math.pi - mean, kappa)
+        return (arc + (y > mean)).clip(0, 1), ((y <= mean) - arc).clip(0, 1)
+
+    @classmethod
+    def template(cls, blueprint: Blueprint) -> Self:
+        rows = np.zeros((1, 1)) if blueprint.values is None else blueprint.values()
+        low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
+        if ((high - low > 90) & (low >= -360) & (high <= 360)).any():
+            raise InputError(
+                Option("y"),
+                " seems to hold angles in degrees; give radians, between -pi and pi or 0 and 2 pi.",
+            )
+        return cls(np.zeros(blueprint.shape), np.ones(blueprint.shape))
+
+    def options(self) -> dict[str, Any]:
+        return {"family": "vonmises"}
+
+    def expected(self, statistics: ResidualSums) -> Array:
+        rows, sines, distances, anchor = statistics
+        kappa = self._table(self.concentration)
+        moved = distances - sines * (self._table(self.mean) - anchor)  # to first order
+        return -jnp.sum(kappa * moved + rows * _log_constant(kappa))
+
+    def _direction(self, east: Array, north: Array, context: FitContext) -> Array:
+        mean = jnp.arctan2(context.pooled("mean", north), context.pooled("mean", east))
+        return jnp.where(
+            context.is_held("mean", self.mean), self.mean, mean.reshape(self.mean.shape)
+        )
+
+    def maximise(self, statistics: ResidualSums, context: FitContext) -> Self:
+        rows, sines, distances, anchor = statistics
+        kappa = self._table(self.concentration)
+        # An empty regime stays as it is.
+        rows, distances = rows + 1e-10, distances + 1e-10 * _shortfall(kappa)
+        cosines, sin, cos = rows - distances, jnp.sin(anchor), jnp.cos(anchor)
+        east, north = cosines * cos - sines * sin, cosines * sin + sines * cos
+        mean = self._direction(kappa * east, kappa * north, context)
+        turn = self._table(mean) - anchor
+        distances += 2 * cosines * jnp.sin(turn / 2) ** 2 - sines * jnp.sin(turn)
+        shortfall = context.pooled("concentration", distances) / context.pooled(
+            "concentration", rows
+        )
+        kappa = guess = _rough_concentration(shortfall.clip(1e-15, 1 - LEAST_CONCENTRATION))
+        for _ in range(2):
+            kappa *= guess / _rough_concentration(_shortfall(kappa))
+        return self.replace(mean=mean, concentration=kappa.reshape(mean.shape))
+
+    def precondition(self, statistics: ResidualSums, gradient: Free, context: FitContext) -> Free:
+        (rows, sines, distances, _), kappa = statistics, self._table(self.concentration)
+        length = jnp.maximum(jnp.hypot(sines, rows - distances), rows * (1 - _shortfall(kappa)))
+        information = {
+            "mean": kappa * length,
+            "concentration": rows * kappa**2 / (2 + 1.5 * kappa**2),
+        }
+        return {
+            n: gradient[n] / (a.reshape(self.mean.shape) + 1e-8) for n, a in information.items()
+        }
+
+    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+        east, north = (
+            matmul(weights, (window.observed * f(window.y)).T) for f in (jnp.cos, jnp.sin)
+        )
+        mean = self._direction(east, north, context)
+        return self.replace(mean=mean, concentration=jnp.ones_like(mean))
+
+    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
+        limits = math.log(LEAST_CONCENTRATION), -jnp.log(context.floor)
+        return super().bounds(context) | {"concentration": limits}
+
+    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
+        kappa = self._table(self.concentration)
+        return self._collapse(occupancy, 1 / kappa, _shortfall(kappa), context)
+
+    def sort_keys(self) -> tuple[Array, Array, Array]:
+        mean, variance = (array[:, 0] for array in self.moments(jnp.zeros(0)))
+        # Directions are compared about their own mean, so those on either side of pi are near.
+        return mean, wrapped(mean - jnp.arctan2(jnp.sin(mean).sum(), jnp.cos(mean).sum())), variance
+
+
+def _principal(radians: Array) -> Array:
+    """`wrapped`, which leaves an angle in range unrounded."""
+    return jnp.where(jnp.abs(radians) <= math.pi, radians, wrapped(radians))
+
+
+def _log_constant(kappa: Array) -> Array:
+    return jnp.log(math.tau * i0e(kappa))
+
+
+def _shortfall(kappa: Array) -> Array:
+    """1 less the mean resultant length."""
+    large = 1 / jnp.maximum(kappa, 100)
+    series = large * (1 / 2 + large * (1 / 8 + large * (1 / 8 + large * 25 / 128)))
+    return jnp.where(kappa > 100, series, 1 - i1e(kappa) / i0e(kappa))
+
+
+def _rough_concentration(shortfall: Array) -> Array:
+    """Banerjee et al.'s (2005) inverse of `_shortfall`."""
+    length = 1 - shortfall
+    return length * (2 - length**2) / (shortfall * (1 + length))
+
+
+def _from_antipode(offset: Array, kappa: Array) -> Array:
+    """The mass between the mean's antipode and an angle within a turn of the mean, with a sign."""
+    size = jnp.abs(offset)
+    near = jnp.minimum(size, math.tau - size)
+    # Gauss and Legendre's rule, as far as the density matters.
+    far = 2 * jnp.arcsin(jnp.sqrt(jnp.minimum(jnp.sin(near / 2) ** 2 + 18 / kappa, 1)))
+    nodes, weights = (a.astype(kappa.dtype) for a in np.polynomial.legendre.leggauss(NODES))
+    angles = near[..., None] + (far - near)[..., None] * (1 + nodes) / 2
+    density = jnp.exp(-2 * kappa[..., None] * jnp.sin(angles / 2) ** 2)
+    mass = matmul(density, weights) * (far - near) / (2 * math.tau * i0e(kappa))
+    return jnp.where((offset > 0) == (size < math.pi), -mass, mass)

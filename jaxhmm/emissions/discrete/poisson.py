@@ -1,0 +1,121 @@
+"""Counts whose variance is their mean."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammainc, gammaincc
+from jaxtyping import Array, Float
+
+from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, matmul
+from jaxhmm.core.constraints import LOWEST_LOG, positive
+from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext
+from jaxhmm.core.parameters import parameter
+from jaxhmm.core.unconstrained import Masks
+from jaxhmm.emissions.base import COUNT, Blueprint, Support
+from jaxhmm.emissions.discrete.regression import DiscreteRegression
+from jaxhmm.emissions.special import FEWEST_IN_A_PRODUCT, log_factorial, log_poisson
+from jaxhmm.emissions.window import Window
+
+# Up to these rates, the textbook form loses at most a digit or two.
+LARGEST_PLAIN_RATE = {4: 16.0, 8: 1e4}  # by the bytes of a float
+
+
+class CountRegression(DiscreteRegression):
+    """Counts whose log mean is linear in the regressors."""
+
+    @property
+    def support(self) -> tuple[Support, ...]:
+        return (COUNT,) * self.n_channels
+
+    def _events(self, y: Array) -> Array:
+        return y[:, None]
+
+    def _mean(self, exog: Float[Array, " regressors"]) -> Float[Array, "regimes channels"]:
+        return self._row_means(exog[:, None])[..., 0, 0]
+
+    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
+        return super().bounds(context) | {self._level: (LOWEST_LOG, np.inf)}
+
+    def on_boundary(self, occupancy: np.ndarray) -> Masks:
+        if self.n_exog:
+            return {}
+        return {
+            self._level: (np.asarray(getattr(self, self._level)).T * occupancy).T < FEWEST_EVENTS
+        }
+
+
+class Poisson(CountRegression):
+    """Counts with mean rate * exp(exog x[t]).
+
+    Args:
+        rate: (K,), or (K, D) for D independent channels.
+        exog: The coefficients of E regressors, with one more axis: (K, E) or (K, D, E).
+
+    Examples:
+        >>> jh.Poisson(rate=[[0.5, 4.0], [3.0, 0.1]]).n_channels
+        2
+    """
+
+    _level = "rate"
+
+    rate: Any = parameter(positive, role="level")
+    exog: Any = parameter(role="slope", default=None)
+
+    def __check_init__(self) -> None:
+        self._check_shapes()
+
+    def _terms(self, window: Window) -> Array:
+        rate, links = self._row_means(window.exog)[:, :, 0], self._links(window.exog)[:, :, 0]
+        terms = log_poisson(window.y, rate, links)
+        return jnp.where(COUNT.contains(window.y) & (rate < jnp.inf), terms, -jnp.inf)
+
+    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
+        def careful() -> Array:
+            return DiscreteRegression.log_table(self, window)
+
+        def by_products() -> Array:
+            seen, counts = window.observed.astype(window.y.dtype), window.observed * window.y
+            fixed = jnp.where(COUNT.contains(counts), log_factorial(counts), jnp.inf).sum(0)
+            return matmul(jnp.log(self.rate), counts) - matmul(self.rate, seen) - fixed
+
+        if self.exog is not None or min(window.y.shape) < FEWEST_IN_A_PRODUCT:
+            return careful()
+        large = self.rate > LARGEST_PLAIN_RATE[window.y.dtype.itemsize]
+        return if_any_on_cpu(large, careful, by_products)
+
+    def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
+        return draw_poisson(key, self._mean(exog)[regime])
+
+    def moments(self, exog: Array) -> tuple[Array, Array]:
+        return (self._mean(exog),) * 2
+
+    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
+        return jnp.where(y < 0, 0, gammaincc(jnp.floor(y) + 1, self._mean(exog)))
+
+    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
+        rate, least = self._mean(exog), jnp.maximum(y, 1)
+        below = gammaincc(y + 1, rate) + jnp.where(y > 0, gammaincc(least, rate), 0)
+        above = gammainc(y + 1, rate) + jnp.where(y > 0, gammainc(least, rate), 1)
+        return below / 2, above / 2
+
+    @classmethod
+    def template(cls, blueprint: Blueprint) -> Self:
+        return cls(np.ones(blueprint.shape), blueprint.exog(blueprint.shape))
+
+    def options(self) -> dict[str, Any]:
+        return {"family": "poisson"}
+
+    @property
+    def light_tails(self) -> np.ndarray:
+        return np.ones(self.n_channels, bool)
+
+
+def draw_poisson(key: Array, rate: Array) -> Array:
+    """JAX's sampler works in float32, which spoils its draws at large rates."""
+    large, other = rate > 1e4, jax.random.fold_in(key, 1)
+    exact = jax.random.poisson(key, jnp.where(large, 1, rate)).astype(float_dtype())
+    normal = jax.random.normal(other, rate.shape, exact.dtype)
+    # Cornish and Fisher's expansion, which is off by about 1 / rate.
+    return jnp.where(large, jnp.round(rate + jnp.sqrt(rate) * normal + (normal**2 - 1) / 6), exact)

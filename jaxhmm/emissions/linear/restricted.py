@@ -1,0 +1,32 @@
+"""Newton's step for each regime, with entries that may be held or shared."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.backend.numerics import matmul
+from jaxhmm.core.estimation import solve_information
+
+
+def restricted_solve(
+    information: Float[Array, "regimes systems size size"],
+    right: Float[Array, "regimes systems size columns"],
+    counts: Float[Array, " regimes"],
+    held: np.ndarray,
+    shared: np.ndarray,
+) -> Array:
+    """Solve for no change where `held`, and one change for all regimes where `shared`.
+
+    The masks are (regimes, systems, size). A shared entry's right side is the regimes' sum.
+    """
+    own, common = (~held & ~shared)[..., None], shared[..., None]
+    matrix = own * information * own.mT
+    if not shared.any():
+        return solve_information(matrix, own * right, counts)
+    # Each regime's own entries are eliminated, which leaves one system for the shared ones.
+    cross = own * information * common.mT
+    both = solve_information(matrix, jnp.concatenate([cross, own * right], -1), counts)
+    whole = common * jnp.concatenate([information * common.mT, right], -1)
+    left, size = jnp.sum(whole - matmul(cross.mT, both), 0, keepdims=True), own.shape[-2]
+    step = solve_information(left[..., :size], left[..., size:], counts.sum(keepdims=True))
+    return step + both[..., size:] - matmul(both[..., :size], step)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import is_traced, matmul, safe_log
+from jaxhmm.backend.numerics import is_traced, log_sum_exp, matmul, safe_log
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
 from jaxhmm.core.estimation import FitContext, Free, Line, column_name
 from jaxhmm.core.parameters import check_shape, parameter
@@ -22,6 +23,8 @@ from jaxhmm.emissions.base import (
     per_channel,
     sum_observed,
 )
+from jaxhmm.emissions.conjugate import DirichletShares, IndependentParts
+from jaxhmm.emissions.discrete.regression import DiscreteRegression
 from jaxhmm.emissions.window import FILLER, Window
 from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
@@ -38,8 +41,31 @@ class _Counts(NamedTuple):
     inner: Any
 
 
+class PreparedAtoms(NamedTuple):
+    """Atoms beside a density."""
+
+    inner: Any
+    zero: Float[Array, "paths channels"]
+    at: Float[Array, " channels"]
+
+    def split(self, window: Window) -> tuple[Bool[Array, "channels rows"], Window]:
+        """Where the atoms are, and the window in which they are missing."""
+        present = jnp.any(self.zero > 0, 0)[:, None]
+        atoms = window.observed & present & _is_near(window.y, self.at[:, None])
+        # The inner density may have no gradient at the atom, even where it is left out.
+        y = jnp.where(atoms, FILLER, window.y)
+        return atoms, window._replace(y=y, observed=window.observed & ~atoms)
+
+    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
+        (atoms, rest), zero = self.split(window), self.zero[..., None]
+        which = jnp.where(atoms, safe_log(zero), safe_log(1 - zero))
+        return sum_observed(which, window) + self.inner.log_table(rest)
+
+
 class ZeroInflated(TableEmission):
     """Each channel is exactly 0 with probability `zero`, and otherwise follows `emission`.
+
+    A count can also be 0 by itself, so its zeros have probability zero + (1 - zero) P(0).
 
     Args:
         emission: The distribution of the other values.
@@ -63,6 +89,14 @@ class ZeroInflated(TableEmission):
         shapes = [(regimes,)] * (channels == 1) + [(regimes, channels)]
         check_shape("zero", self.zero, "a probability for each regime and channel", *shapes)
         check_shape("at", self.at, "one value for each channel", (channels,))
+        discrete = np.array([support.discrete for support in self.emission.support])
+        if channels > 1 and discrete.any() and not isinstance(self.emission, DiscreteRegression):
+            zero = 0 if is_traced(self.zero) else np.asarray(self.zero)
+            if discrete.all() or np.any(zero * discrete):
+                raise ValueError(
+                    f"The discrete channels of a {type(self.emission).__name__} cannot be inflated "
+                    "together; in a `Product`, wrap the part that needs it."
+                )
 
     def __getattr__(self, name: str) -> Any:
         """The inner emission's parameters can be read here too."""
@@ -124,18 +158,33 @@ class ZeroInflated(TableEmission):
         atoms = np.broadcast_to(0 if self.at is None else np.asarray(self.at), self.n_channels)
         return tuple(map(with_atom, self.emission.support, atoms.tolist()))
 
+    @property
+    def _overlaps(self) -> bool:
+        """Whether the inner emission can also give the atom's value."""
+        return all(support.discrete for support in self.emission.support)
+
     def _split(self, window: Window) -> tuple[Bool[Array, "channels rows"], Window]:
-        """Where the atoms are, and the window in which they are missing."""
-        present = jnp.any(self._zero > 0, 0)[:, None]
-        atoms = window.observed & present & _is_near(window.y, self._at[:, None])
-        # The inner density may have no gradient at the atom, even where it is left out.
-        y = jnp.where(atoms, FILLER, window.y)
-        return atoms, window._replace(y=y, observed=window.observed & ~atoms)
+        return PreparedAtoms(None, self._zero, self._at).split(window)
+
+    def _sources(self, window: Window) -> Float[Array, "2 regimes channels rows"]:
+        """The log-probability of each discrete value as the atom, and as the inner emission's."""
+        inner, zero = self.emission, self._zero[..., None]
+        terms = inner._terms(window) if self.n_channels > 1 else inner.log_table(window)[:, None]
+        atoms = jnp.where(_is_near(window.y, self._at[:, None]), safe_log(zero), -jnp.inf)
+        return jnp.stack([atoms, safe_log(1 - zero) + terms])
+
+    def prepared(self) -> Self | PreparedAtoms:
+        if self._overlaps:
+            return self
+        return PreparedAtoms(self.emission.prepared(), self._by_path, self._at)
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        (atoms, rest), zero = self._split(window), self._by_path[..., None]
-        which = jnp.where(atoms, safe_log(zero), safe_log(1 - zero))
-        return sum_observed(which, window) + self.emission.log_table(rest)
+        if self._overlaps:
+            return sum_observed(log_sum_exp(self._sources(window)), window)
+        return self.prepared().log_table(window)
+
+    def measured(self, window: Window) -> Array:
+        return self.emission.measured(self._split(window)[1])
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         atom_key, key = jax.random.split(key)
@@ -185,15 +234,24 @@ class ZeroInflated(TableEmission):
 
     @property
     def can_collapse(self) -> np.ndarray:
-        return self.emission.can_collapse & ~np.asarray(self.zero).reshape(self.n_regimes, -1).any(
-            0
-        )
+        has_atom = np.reshape(self.zero, (self.n_regimes, -1)).any(0)
+        return self.emission.can_collapse & ~has_atom
 
     def reference_entries(self) -> Masks:
         return prefixed(self.emission.reference_entries(), INNER)
 
     def _counted(self, window: Window, weights: Array) -> tuple[Array, Array, Window, Array]:
         """The weight on the atoms and on other values, and the inner emission's weighted rows."""
+        if self._overlaps:
+            sources = self._sources(window)
+            shares = jnp.exp(sources - log_sum_exp(sources))
+            atoms, others = jnp.where(window.observed & (shares > 0), shares, 0) * weights[:, None]
+            inner = others if self.n_channels > 1 else others[:, 0]
+            return atoms.sum(-1), others.sum(-1), window, inner
+        return self._apart(window, weights)
+
+    def _apart(self, window: Window, weights: Array) -> tuple[Array, Array, Window, Array]:
+        """`_counted`, if no value on the atom were the inner emission's."""
         atoms, rest = self._split(window)
         each = weights.reshape(self.n_regimes, -1, weights.shape[-1]).sum(1)
         counts = [matmul(each, flags.T.astype(each.dtype)) for flags in (atoms, rest.observed)]
@@ -205,7 +263,9 @@ class ZeroInflated(TableEmission):
         return share.reshape(self.zero.shape)
 
     def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        atoms, others, *rest = self._counted(window, weights)
+        atoms, others, *rest = self._apart(window, weights)
+        if self._overlaps:
+            atoms, others, rest = atoms / 2, others + atoms / 2, [window, weights]
         inner = self.emission.start(*rest, draw, context.part(INNER))
         # Never so near 0 or 1 that EM could not leave.
         zero = self._estimated(atoms + 0.1 * atoms.mean(0), others + 0.1 * others.mean(0), context)
@@ -214,11 +274,21 @@ class ZeroInflated(TableEmission):
     def _imaginary(self, data: Window, context: FitContext) -> tuple[Array, Array]:
         return self._counted(data, self.imaginary_weights(data, context))[:2]
 
+    def _priors(self, context: FitContext) -> tuple[FitContext, FitContext]:
+        """For discrete values: the prior on the whole, and its part that holds the inner one."""
+        inner = context.strength / (1 + context.strength)
+        whole = context._replace(strength=context.strength - inner)
+        return whole, context._replace(strength=inner).part(INNER)
+
     def statistics(self, data: Window, weights: Array, context: FitContext) -> _Counts:
+        inner, penalised = context.part(INNER), context.strength is not None
+        if penalised and self._overlaps:
+            whole, inner = self._priors(context)
+            weights = weights + self.imaginary_weights(data, whole)
         atoms, others, *rest = self._counted(data, weights)
-        if context.strength is not None:
+        if penalised and not self._overlaps:
             atoms, others = map(jnp.add, (atoms, others), self._imaginary(data, context))
-        return _Counts(atoms, others, self.emission.statistics(*rest, context.part(INNER)))
+        return _Counts(atoms, others, self.emission.statistics(*rest, inner))
 
     def _log_counts(self, atoms: Array, others: Array) -> Array:
         pairs = (atoms, self._zero), (others, 1 - self._zero)
@@ -228,6 +298,9 @@ class ZeroInflated(TableEmission):
         return self._log_counts(*statistics[:2]) + self.emission.expected(statistics.inner)
 
     def log_prior(self, data: Window, context: FitContext) -> Array:
+        if self._overlaps:
+            whole, rest = self._priors(context)
+            return super().log_prior(data, whole) + self.emission.log_prior(data, rest)
         inner = self.emission.log_prior(self._split(data)[1], context.part(INNER))
         return inner + self._log_counts(*self._imaginary(data, context))
 
@@ -242,6 +315,16 @@ class ZeroInflated(TableEmission):
         information = (rows * zero * (1 - zero) + atoms * others / rows) / 2 + 1e-8
         own = gradient["zero"] / information.reshape(self.zero.shape)
         return prefixed(step, INNER) | {"zero": own}
+
+    def conjugate(self, context: FitContext) -> Conjugate | None:
+        def count(window: Window, weights: Array) -> Array:
+            return jnp.stack(self._apart(window, weights)[:2], -1)
+
+        if self._overlaps:
+            return None
+        own = DirichletShares.counting(self, context, "zero", count), lambda *rows: rows
+        inner = self.emission.conjugate(context.part(INNER)), lambda *rows: self._apart(*rows)[2:]
+        return IndependentParts.joining(self, [own, inner], lambda a, b: a.replace(emission=b))
 
     def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
         return super().bounds(context) | prefixed(self.emission.bounds(context.part(INNER)), INNER)

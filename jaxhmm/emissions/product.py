@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.estimation import FitContext, Free, Line, column_name
 from jaxhmm.core.parameters import static
 from jaxhmm.core.unconstrained import Masks, prefixed, within
 from jaxhmm.emissions.base import Collapse, Emission, Follows, Support, TableEmission
+from jaxhmm.emissions.conjugate import IndependentParts
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
@@ -24,21 +26,19 @@ class Factor:
     """One part of a product, and how to cut the product's inputs down to its own."""
 
     def __init__(self, number: int, emission: Emission, channels: tuple[int, ...]) -> None:
-        self.prefix, self.emission, self.channels = (
-            f"parts[{number}].",
-            emission,
-            np.array(channels),
-        )
+        self.prefix, self.emission = f"parts[{number}].", emission
+        self.channels = np.array(channels)
 
     def row(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return lags[: self.emission.order, self.channels], exog[: self.emission.n_exog]
 
+    @property
+    def extent(self) -> tuple[tuple[int, ...], int, int]:
+        """Its channels, and how many lags and regressors it reads."""
+        return tuple(self.channels.tolist()), self.emission.order, self.emission.n_exog
+
     def window(self, whole: Window) -> Window:
-        own, (lags, exog) = self.channels, self.row(whole.lags, whole.exog)
-        gaps = whole.gaps and (whole.gaps[0][own], whole.gaps[1][: len(lags), own])
-        return whole._replace(
-            y=whole.y[own], lags=lags, exog=exog, observed=whole.observed[own], gaps=gaps
-        )
+        return _narrowed(whole, *self.extent)
 
     def weighted(self, whole: Window, weights: Array) -> tuple[Window, Array]:
         window = self.window(whole)
@@ -46,6 +46,26 @@ class Factor:
 
     def context(self, whole: FitContext) -> FitContext:
         return whole.part(self.prefix, self.channels)
+
+
+def _narrowed(whole: Window, channels: tuple[int, ...], order: int, n_exog: int) -> Window:
+    own: Any = np.array(channels)
+    if (np.diff(own) == 1).all():  # a slice copies nothing
+        own = slice(channels[0], channels[-1] + 1)
+    gaps = whole.gaps and (whole.gaps[0][own], whole.gaps[1][:order, own])
+    lags, exog = whole.lags[:order, own], whole.exog[:n_exog]
+    return whole._replace(
+        y=whole.y[own], lags=lags, exog=exog, observed=whole.observed[own], gaps=gaps
+    )
+
+
+class PreparedProduct(eqx.Module):
+    parts: tuple[Any, ...]
+    extents: tuple = eqx.field(static=True)
+
+    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
+        each = zip(self.parts, self.extents, strict=True)
+        return sum(part.log_table(_narrowed(window, *extent)) for part, extent in each)
 
 
 class Product(TableEmission):
@@ -127,7 +147,17 @@ class Product(TableEmission):
         return tuple(support for _, support in sorted(itertools.chain(*pairs)))
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        return sum(f.emission.log_table(f.window(window)) for f in self.factors)  # type: ignore[return-value]
+        return self.prepared().log_table(window)
+
+    def prepared(self) -> PreparedProduct:
+        parts = tuple(part.prepared() for part in self.parts)
+        return PreparedProduct(parts, tuple(f.extent for f in self.factors))
+
+    def first_lags(self) -> Array:
+        def each(f: Factor) -> Array:
+            return jnp.pad(f.emission.first_lags(), ((0, self.order - f.emission.order), (0, 0)))
+
+        return self._by_channel(each)
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         def draw(f: Factor) -> Array:
@@ -209,6 +239,13 @@ class Product(TableEmission):
                 statistics[f.prefix], within(gradient, f.prefix), f.context(context)
             )
         )
+
+    def conjugate(self, context: FitContext) -> Conjugate | None:
+        parts = [(f.emission.conjugate(f.context(context)), f.weighted) for f in self.factors]
+        return IndependentParts.joining(self, parts, lambda *drawn: self.replace(parts=drawn))
+
+    def measured(self, window: Window) -> Array:
+        return self._by_channel(lambda f: f.emission.measured(f.window(window)).T).T
 
     def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
         return self._by_path(lambda f: f.emission.bounds(f.context(context)))

@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import float_dtype, safe_log
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
-from jaxhmm.core.estimation import Line, column_name
+from jaxhmm.core.estimation import FitContext, Line, column_name
 from jaxhmm.core.parameters import parameter, static
 from jaxhmm.core.unconstrained import Masks
 from jaxhmm.emissions.base import Blueprint, Support
+from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
@@ -165,6 +167,13 @@ class Bernoulli(DiscreteRegression):
 
     def options(self) -> dict[str, Any]:
         return {"family": "bernoulli"}
+
+    def conjugate(self, context: FitContext) -> Conjugate | None:
+        def count(window: Window, weights: Array) -> Array:
+            ones, rows = self._sums(window, weights)
+            return jnp.concatenate([ones, jnp.maximum(rows - ones, 0)], -1)
+
+        return None if self.n_exog else DirichletShares.counting(self, context, "probs", count)
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
         return {} if self.n_exog else super().on_boundary(occupancy)

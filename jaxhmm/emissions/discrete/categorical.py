@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import float_dtype, is_traced, log_sum_exp, safe_log
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import Line, column_name, shares
+from jaxhmm.core.estimation import FitContext, Line, column_name, shares
 from jaxhmm.core.parameters import check_shape, parameter, static
 from jaxhmm.core.unconstrained import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support
+from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
@@ -196,6 +198,12 @@ class Categorical(DiscreteRegression):
             return {}
         idle = ~self._used | (self._used.cumsum(1) == 1)
         return {"exog": np.broadcast_to(idle.reshape(*self.probs.shape[1:], 1), self.exog.shape)}
+
+    def conjugate(self, context: FitContext) -> Conjugate | None:
+        def count(window: Window, weights: Array) -> Array:
+            return self._sums(window, weights)[0]
+
+        return None if self.n_exog else DirichletShares.counting(self, context, "probs", count)
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
         return {} if self.n_exog else super().on_boundary(occupancy)

@@ -9,11 +9,13 @@ from jax.scipy.special import gammainc, gammaincc
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, matmul
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import LOWEST_LOG, positive
 from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext
 from jaxhmm.core.parameters import parameter
 from jaxhmm.core.unconstrained import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support
+from jaxhmm.emissions.conjugate import GammaRates
 from jaxhmm.emissions.discrete.regression import DiscreteRegression
 from jaxhmm.emissions.special import FEWEST_IN_A_PRODUCT, log_factorial, log_poisson
 from jaxhmm.emissions.window import Window
@@ -106,6 +108,9 @@ class Poisson(CountRegression):
 
     def options(self) -> dict[str, Any]:
         return {"family": "poisson"}
+
+    def conjugate(self, context: FitContext) -> Conjugate | None:
+        return GammaRates.of(self, context, "rate")
 
     @property
     def light_tails(self) -> np.ndarray:

@@ -39,3 +39,9 @@ def test_a_model_that_has_streamed_still_takes_a_batch_and_refuses_a_foreign_sta
         with pytest.raises(jh.InputError, match="another kind or size"):
             model.step(state, np.zeros(1))
     assert other.step(other.init(), np.zeros(1))[1].shape == (2,)
+
+
+def test_a_step_that_is_compiled_unfused_equals_the_filter():
+    model = jh.HMM(jh.MarkovChain(np.eye(8) / 2 + 1 / 16), jh.Gaussian(np.arange(8) / 4, 1))
+    _, probs = model.step(model.step(model.init(), Y[0, 0])[0], Y[0, 1])
+    assert_allclose(probs, model.filter(Y[0, :2]).probs[1], atol=1e-6)

@@ -24,6 +24,7 @@ from jaxhmm.emissions.base import (
     sum_observed,
 )
 from jaxhmm.emissions.conjugate import DirichletShares, IndependentParts
+from jaxhmm.emissions.continuous.circular import circular_channels, mixed_moments
 from jaxhmm.emissions.discrete.regression import DiscreteRegression
 from jaxhmm.emissions.window import FILLER, Window
 from jaxhmm.inputs.messages import Message
@@ -205,8 +206,9 @@ class ZeroInflated(TableEmission):
     def moments(self, exog: Array) -> tuple[Array, Array] | None:
         if (inner := self.emission.moments(exog)) is None:
             return None
-        zero, (mean, variance) = self._zero, inner
-        return self._mixed(self._at, mean), (1 - zero) * (variance + zero * (mean - self._at) ** 2)
+        pairs = (self._zero, 1 - self._zero), (self._at, inner[0]), (0.0, inner[1])
+        probs, mean, variance = (jnp.stack(jnp.broadcast_arrays(*pair), 1) for pair in pairs)
+        return mixed_moments(probs, mean, variance, circular_channels(self))
 
     def noise(self) -> Array | None:
         return self.emission.noise()

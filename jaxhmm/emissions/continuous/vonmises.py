@@ -13,14 +13,14 @@ from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import angle, positive, wrapped
 from jaxhmm.core.estimation import FitContext, Free
 from jaxhmm.core.parameters import parameter
-from jaxhmm.emissions.base import REAL, Blueprint, Collapse, Support, sum_observed
+from jaxhmm.emissions.base import Blueprint, Collapse, Support, sum_observed
+from jaxhmm.emissions.continuous.circular import ANGLE
 from jaxhmm.emissions.continuous.spread import MeanAndSpread, ResidualSums
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
 
 LEAST_CONCENTRATION = 1e-6  # of an estimate
 NODES = 32
-ANGLE = Support("an angle in radians", REAL.contains)
 
 
 class VonMises(MeanAndSpread):

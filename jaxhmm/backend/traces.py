@@ -133,7 +133,8 @@ class Kept(Generic[Result]):
     @collector.paused()
     def _lowered(self, arguments: tuple) -> tuple[jax.stages.Lowered, PyTreeDef]:
         """The function from leaves to leaves, and the structure of its result."""
-        leaves, structure = jax.tree_util.tree_flatten(arguments[self.n_static :])
+        structure: Any
+        leaves, structure = jax.tree.flatten(arguments[self.n_static :])
         found = []
 
         def flat(*leaves: object) -> list:

@@ -33,6 +33,7 @@ BLOCK_MODULES = (
     "inference.kernel.model",
     "inference.particle.model",
     "fitting.labelled.fit",
+    "fitting.bayes.report",
 )
 # What earlier releases called things: old class name to new and, by new class name, old field
 # name to new.

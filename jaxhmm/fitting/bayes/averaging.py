@@ -38,21 +38,28 @@ def representative(draws: HMM) -> HMM:
         joint = constraint.is_probability or isinstance(constraint, CholeskyFactor)
         centre = values.mean(0, float) if joint else np.median(values, 0)
         centre = wrapped(centre) if isinstance(constraint, Angle) else centre
-        found[path] = np.where((values == values[0]).all(0), item.value[0], centre).astype(values.dtype)
+        found[path] = np.where((values == values[0]).all(0), item.value[0], centre).astype(
+            values.dtype
+        )
     first = jax.tree.map(lambda leaf: leaf[0] if isinstance(leaf, np.ndarray) else leaf, draws)
     return with_parameters(first, found)
 
 
 def thinned(draws: HMM, numbers: int) -> HMM:
     """A power of two of the draws, evenly spaced, each of which will give so many `numbers`."""
-    (plan, arrays), most = draws.plan(), min(max(NUMBERS_IN_ALL // numbers, FEWEST_DRAWS), MOST_DRAWS)
+    (plan, arrays), most = (
+        draws.plan(),
+        min(max(NUMBERS_IN_ALL // numbers, FEWEST_DRAWS), MOST_DRAWS),
+    )
     total = plan.batch_shape[0]
     count = 1 << min(most, total).bit_length() - 1
     chosen = np.arange(count) * total // count
     return plan.model([np.asarray(array)[chosen] for array in arrays])
 
 
-@traces.kept(2, lambda plan, task, arrays, batch: xla.effort_for(batch.rows.y.size * 16, split=False))
+@traces.kept(
+    2, lambda plan, task, arrays, batch: xla.effort_for(batch.rows.y.size * 16, split=False)
+)
 def _each_draw(plan: Plan, task: Task, arrays: list[Any], batch: Padded) -> tuple[Array, Array]:
     rows = compiled.as_floats(batch.rows)
 
@@ -65,14 +72,18 @@ def _each_draw(plan: Plan, task: Task, arrays: list[Any], batch: Padded) -> tupl
     return map_in_batches(one, arrays, min(16, NUMBERS_AT_ONCE // numbers))
 
 
-def by_draw(draws: HMM, task: Task, data: Data) -> list[tuple[Float[np.ndarray, "draws rows K"], np.ndarray]]:
+def by_draw(
+    draws: HMM, task: Task, data: Data
+) -> list[tuple[Float[np.ndarray, "draws rows K"], np.ndarray]]:
     """For each series, some draws' probabilities of the regimes and log densities of the rows."""
     rows, found = FitRows.of(data, pooled=True), {}
     padded = sum(math.prod(batch.rows.y.shape[:2]) for batch in rows.batches)
     plan, arrays = thinned(draws, padded * draws.n_regimes).plan()
     for numbers, batch in zip(rows.numbers, rows.batches, strict=True):
         both = jax.device_get(_each_draw(plan, task, arrays, batch))
-        for place, (number, length) in enumerate(zip(numbers, np.asarray(batch.lengths), strict=True)):
+        for place, (number, length) in enumerate(
+            zip(numbers, np.asarray(batch.lengths), strict=True)
+        ):
             found[number] = tuple(array[:, place, :length] for array in both)
     return [found[number] for number in sorted(found)]
 

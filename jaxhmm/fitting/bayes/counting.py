@@ -113,7 +113,9 @@ def _search(sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator) -> Pr
         best = int(scores.argmax())
         counts = np.sum(review.rows > 0, 1)
         # The scores are noisy, the more so the more parameters there are.
-        noise = PRICE + 0.5 * np.sqrt(sum(a[0].size for a in sweeps.states.arrays) * used / target.n_regimes)
+        noise = PRICE + 0.5 * np.sqrt(
+            sum(a[0].size for a in sweeps.states.arrays) * used / target.n_regimes
+        )
         gained = scores[best] > scores[0] + noise
         best = best if gained or counts[best] < counts[0] else 0
         fruitless, used = 0 if gained else fruitless + 1, int(counts[best])

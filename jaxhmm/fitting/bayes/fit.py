@@ -68,7 +68,7 @@ def fit_bayes(
 
     Args:
         y: A series, (T,) or (T, D); a batch, (N, T, D); or a list of series. NaN is missing.
-        n_regimes: By default the data choose, unless `start`, a template or words as `labels` fix it.
+        n_regimes: By default the data choose, unless `start`, a template or named `labels` do.
         order: The number of lags; by default 0.
         max_regimes: The most that the data may choose.
         n_chains: The number of chains, which run side by side.
@@ -136,7 +136,10 @@ def _typed(key: Array | None) -> Array:
         return jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
     if getattr(key, "dtype", None) == np.uint32:
         key = jax.random.wrap_key_data(key)
-    if not (isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)) or key.shape:
+    if (
+        not (isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key))
+        or key.shape
+    ):
         raise InputError(Option("key"), " must be one random key, such as `jax.random.key(0)`.")
     return key
 
@@ -154,7 +157,9 @@ def _sampled(beginning: Beginning, prior: Prior | None, chains: Chains) -> Drawn
     prior = prior or beginning.prior or Prior(float(appraise(target, anchor, occupancy).strength))
     target = target.with_prior(prior)
     if beginning.is_conjugate:
-        sweeps = gibbs.Sweeps(target, gibbs.Sweep.of(target, chains.n_chains, beginning.path), chains)
+        sweeps = gibbs.Sweeps(
+            target, gibbs.Sweep.of(target, chains.n_chains, beginning.path), chains
+        )
         reference = sweeps.begin()
         if beginning.prior is not None:
             first = [array[0] for array in sweeps.states.arrays]
@@ -169,7 +174,9 @@ def _sampled(beginning: Beginning, prior: Prior | None, chains: Chains) -> Drawn
 
 
 def _models(target: Target, trace: Trace, beginning: Beginning) -> HMM:
-    arrays, _, overlaps = jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), trace)
+    arrays, _, overlaps = jax.tree.map(
+        lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), trace
+    )
     free = matching.interchangeable(target)
     orders = matching.orders(overlaps, free) if free.any() else None
     models = target.spec.plan.model(jax.device_get(in_data_units(target, arrays, orders)))
@@ -183,7 +190,9 @@ def _models(target: Target, trace: Trace, beginning: Beginning) -> HMM:
     return with_parameters(models, exact)
 
 
-def _fit_of(drawn: Drawn, beginning: Beginning, data: Data, chains: Chains, precision: Any) -> BayesFit:
+def _fit_of(
+    drawn: Drawn, beginning: Beginning, data: Data, chains: Chains, precision: Any
+) -> BayesFit:
     r_hat, ess, problems = _diagnosed(drawn, chains)
     problems += beginning.problems
 
@@ -193,9 +202,13 @@ def _fit_of(drawn: Drawn, beginning: Beginning, data: Data, chains: Chains, prec
         with np.errstate(over="ignore"):
             return jax.device_put(leaf.astype(precision) if leaf.dtype.kind == "f" else leaf)
 
-    draws = drawn.models.replace(emission=drawn.models.emission.storable(precision), **data.names._asdict())
+    draws = drawn.models.replace(
+        emission=drawn.models.emission.storable(precision), **data.names._asdict()
+    )
     model, draws = jax.tree.map(rounded, (averaging.representative(draws), draws))
-    totals = dispatch.apply(*model.plan(), compiled.likelihood_task, data, None, None, lambda r: r.log_likelihood)
+    totals = dispatch.apply(
+        *model.plan(), compiled.likelihood_task, data, None, None, lambda r: r.log_likelihood
+    )
     total = sum(np.sum(np.asarray(each), dtype=float) for each in jax.tree.leaves(totals))
     facts = np.float64(total), np.bool(not problems), beginning.n_regimes_probs, r_hat, ess
     total, converged, *facts = map(rounded, facts)
@@ -221,19 +234,28 @@ def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Message]]:
         return np.float64(np.inf), np.float64(0), [Message(failure)]
 
     def name(place: np.intp) -> str:
-        names = (entry_name(p, index) for p, a in values.items() for index in np.ndindex(a.shape[1:]))
+        names = (
+            entry_name(p, index) for p, a in values.items() for index in np.ndindex(a.shape[1:])
+        )
         return next(itertools.islice(names, place, None), "the log density")
 
     worst, fewest, problems = np.nanargmax(r_hat), np.nanargmin(ess), []
     more = Option("n_draws", max(4 * chains.n_draws, 1000))
-    fewer = ", or use fewer regimes if two of them are alike." * (drawn.models.chain.n_regimes > 1) or "."
+    fewer = (
+        ", or use fewer regimes if two of them are alike." * (drawn.models.chain.n_regimes > 1)
+        or "."
+    )
     if r_hat[worst] > HIGHEST_R_HAT:
         text = f"The chains disagree on {name(worst)} (R-hat {r_hat[worst]:.2f}); try "
         problems.append(Message(text, more, fewer))
     elif ess[fewest] < LOWEST_ESS:
-        text = f"The draws of {name(fewest)} are worth only {ess[fewest]:.0f} independent ones; try "
+        text = (
+            f"The draws of {name(fewest)} are worth only {ess[fewest]:.0f} independent ones; try "
+        )
         problems.append(Message(text, more, fewer))
     if (drawn.divergent or 0) > MOST_DIVERGENT:
-        text = f"{drawn.divergent:.0%} of NUTS's steps diverged, so it may have missed part of the posterior; try a stronger "
+        text = (
+            f"{drawn.divergent:.0%} of the steps diverged, which biases the draws; try a stronger "
+        )
         problems.append(Message(text, Option("prior"), fewer))
     return r_hat[worst], ess[fewest], problems

@@ -41,7 +41,9 @@ class Gibbs:
     def __init__(self, target: Target) -> None:
         self.target, self.objective, self.plan = target, target.objective(), target.spec.plan
         self.batches, self.window, self.transitions = target.observations[:3]
-        places = [np.broadcast_to(np.arange(b.rows.y.shape[1]), b.rows.y.shape[:2]) for b in self.batches]
+        places = [
+            np.broadcast_to(np.arange(b.rows.y.shape[1]), b.rows.y.shape[:2]) for b in self.batches
+        ]
         self.begins = np.concatenate([each.ravel() == 0 for each in places])
         real = [each < b.lengths[:, None] for each, b in zip(places, self.batches, strict=True)]
         self.real = jnp.concatenate([each.ravel() for each in real])
@@ -62,7 +64,9 @@ class Gibbs:
 
     def counts(self, path: Array) -> PathCounts:
         regimes, counted = self.target.n_regimes, self.real & ~self.begins & (path >= 0)
-        cells = jnp.where(counted[1:] & (path[:-1] >= 0), path[:-1] * regimes + path[1:], regimes**2)
+        cells = jnp.where(
+            counted[1:] & (path[:-1] >= 0), path[:-1] * regimes + path[1:], regimes**2
+        )
         pairs = jnp.zeros(regimes**2, self.window.y.dtype).at[cells].add(1, mode="drop")
         return PathCounts(pairs.reshape(regimes, regimes), self.members(path)[:, self.begins].T)
 
@@ -70,12 +74,17 @@ class Gibbs:
         """By forward filtering and backward sampling; and the log-likelihood."""
         if self.target.n_regimes == 1:
             return jnp.zeros(self.target.length, jnp.int32), self.objective.expect(model)[0]
-        engine, log_transitions = model.engine(self.target.spec.mixing), model.chain.log_transitions(None)
+        engine, log_transitions = (
+            model.engine(self.target.spec.mixing),
+            model.chain.log_transitions(None),
+        )
 
         def one(rows: Rows, length: Array, uniforms: Array) -> tuple[Array, Array]:
             problem = engine.problem(engine.init(), rows, length)
             found = solve.infer(engine.request("log_states", "total"), problem)
-            path = paths.drawn(engine.graph, found["log_states"].T, log_transitions, length, uniforms)
+            path = paths.drawn(
+                engine.graph, found["log_states"].T, log_transitions, length, uniforms
+            )
             return path, found["total"]
 
         shapes = [batch.rows.y.shape[:2] for batch in self.batches]
@@ -108,7 +117,7 @@ class Gibbs:
 def advance(
     target: Target, states: Sweep, key: PRNGKeyArray, done: Array, count: Array, reference: Any
 ) -> tuple[Sweep, Trace | None]:
-    """`count` more steps of each chain, which are kept if there is a `reference` for the regimes."""
+    """`count` more steps of each chain. They are kept if the regimes have a `reference`."""
     chains, regimes = len(states.path), target.n_regimes
 
     def step(states: Sweep, number: Array) -> tuple[Sweep, Trace | None]:
@@ -142,7 +151,7 @@ class Sweeps:
         return parts
 
     def begin(self) -> Float[np.ndarray, "regimes rows"]:
-        """Take a first step, and return the share of the chains that put each row in each regime."""
+        """Take a first step. Return the share of the chains that put each row in each regime."""
         regimes, dtype = np.arange(self.target.n_regimes)[:, None], self.states.log_likelihood.dtype
         self.run(1, np.zeros((len(regimes), self.target.length), dtype))
         return np.mean(self.states.path[:, None] == regimes, 0, dtype)

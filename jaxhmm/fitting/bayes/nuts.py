@@ -16,7 +16,16 @@ from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.estimation import free_of
 from jaxhmm.emissions.linear import gaps
-from jaxhmm.fitting.bayes.target import Chains, Target, Trace, first_steps, joined, looped, once, recorded
+from jaxhmm.fitting.bayes.target import (
+    Chains,
+    Target,
+    Trace,
+    first_steps,
+    joined,
+    looped,
+    once,
+    recorded,
+)
 from jaxhmm.fitting.hmm.restrictions import CHAIN
 from jaxhmm.fitting.hmm.search import programs
 from jaxhmm.fitting.hmm.search.objective import Start
@@ -140,7 +149,14 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
             widths[path] = 2 * ODDS_WIDTH
         else:
             widths[path] = ODDS_WIDTH if constraint.is_probability else LOG_WIDTH + reach
-    centre, width = (coordinates.flat(a, np)[moving].astype(origin.dtype) for a in (centres, widths))
+    centre, width = (
+        coordinates.flat(a, np)[moving].astype(origin.dtype) for a in (centres, widths)
+    )
+    # Between two bounds, as degrees of freedom are, the maximum may have run off to one of them.
+    lower, upper = np.nan_to_num((geometry.lower, geometry.upper), posinf=0, neginf=0)
+    bounded = np.isfinite(geometry.lower) & np.isfinite(geometry.upper)
+    centre = np.where(bounded, (lower + upper) / 2, centre)
+    width = np.where(bounded, (upper - lower) / 5, width)
     scale = np.minimum(np.where(scale > 0, scale, np.inf)[moving], width / 4)
     geometry = geometry._replace(centre=centre, width=width, scale=scale)
     return geometry, origin[moving].clip(centre - width, centre + width)
@@ -243,14 +259,26 @@ class NoUTurn:
     """The host's side of chains that all begin at one position."""
 
     def __init__(
-        self, target: Target, geometry: Geometry, position: np.ndarray, chains: Chains, reference: Any
+        self,
+        target: Target,
+        geometry: Geometry,
+        position: np.ndarray,
+        chains: Chains,
+        reference: Any,
     ) -> None:
-        self.target, self.geometry, self.chains, self.reference = target, geometry, chains, reference
+        self.target, self.geometry, self.chains, self.reference = (
+            target,
+            geometry,
+            chains,
+            reference,
+        )
         self.root, self.done = _first_root(target, geometry, position), 0
         value, gradient, _ = (found[0] for found in _probed(target, geometry, position[None]))
         self.times = np.matmul if self.root.ndim == 2 else np.multiply
         size = np.asarray(0.5 / len(position) ** 0.25, value.dtype)
-        one = Walker(position, value, self.times(gradient, self.root), size, np.zeros(5, size.dtype))
+        one = Walker(
+            position, value, self.times(gradient, self.root), size, np.zeros(5, size.dtype)
+        )
         self.walkers = jax.tree.map(lambda array: np.stack([array] * chains.n_chains), one)
 
     def _run(self, steps: int, adapts: bool) -> Leap:

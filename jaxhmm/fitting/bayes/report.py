@@ -18,7 +18,6 @@ from jaxhmm.core.results import Fit, Forecast, Posterior
 from jaxhmm.core.unconstrained import parameters_of
 from jaxhmm.fitting.bayes import averaging, mixing, summary
 from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
@@ -78,7 +77,9 @@ class BayesFit(Fit):
 
     @functools.cached_property
     def _smoothed(self) -> list[np.ndarray]:
-        return [probs for probs, _ in averaging.by_draw(self.draws, compiled.smooth_task, self._data)]
+        return [
+            probs for probs, _ in averaging.by_draw(self.draws, compiled.smooth_task, self._data)
+        ]
 
     @functools.cached_property
     def probs(self) -> PerRow:
@@ -229,12 +230,17 @@ class BayesFit(Fit):
         draws = averaging.thinned(self.draws, sum(len(a.y) for a in parts) * self.n_regimes)
         futures = [
             series.split(role, value, len(parts)) if several else [value]
-            for role, value in (("future_exog", future_exog), ("future_covariates", future_covariates))
+            for role, value in (
+                ("future_exog", future_exog),
+                ("future_covariates", future_covariates),
+            )
         ]
 
         def one(rows: Rows, future_exog: SideInput, future_covariates: SideInput) -> Forecast:
             ahead = {"future_exog": future_exog, "future_covariates": future_covariates}
-            return forecasting.pooled(draws.forecast(horizon=horizon, key=key, **rows._asdict(), **ahead))
+            return forecasting.pooled(
+                draws.forecast(horizon=horizon, key=key, **rows._asdict(), **ahead)
+            )
 
         found = list(map(one, parts, *futures))
         return found if several else found[0]

@@ -40,7 +40,9 @@ class Beginning(NamedTuple):
 def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains) -> Beginning:
     if options.n_regimes is not None or options.has_values or data.names.regime_names:
         if max_regimes != MAX_REGIMES:
-            raise InputError(Option("max_regimes"), " has no meaning, since the number of regimes is given.")
+            raise InputError(
+                Option("max_regimes"), " has no meaning, since the number of regimes is given."
+            )
         fit = _maximum(data, options)
         return _at(fit, np.eye(fit.model.n_regimes + 1)[-1])
     for name in ("fixed", "tied"):
@@ -49,7 +51,9 @@ def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains)
     labels = [part.labels for part in data.parts if part.labels is not None]
     labelled = 1 + max((int(np.max(own, initial=-1)) for own in labels), default=-1)
     if labelled > max_regimes:
-        raise InputError(Option("labels"), f" name {labelled} regimes, more than ", Option("max_regimes"), ".")
+        raise InputError(
+            Option("labels"), f" name {labelled} regimes, more than ", Option("max_regimes"), "."
+        )
     rows = sum(int(np.sum(~np.isnan(part.y).all(-1))) for part in data.parts)
     most = max(min(max_regimes, rows // ROWS_A_REGIME), labelled, 1)
     options = options.with_family_of(data)
@@ -105,10 +109,14 @@ def _by_criterion(data: Data, options: FitOptions, most: int, labelled: int) -> 
     return _at(fits[best], probs / probs.sum(), Message(text))
 
 
-def _by_hierarchy(data: Data, options: FitOptions, most: int, labelled: int, chains: Chains) -> Beginning:
+def _by_hierarchy(
+    data: Data, options: FitOptions, most: int, labelled: int, chains: Chains
+) -> Beginning:
     for name in ("n_starts", "max_iter", "tol"):
         if getattr(options, name) != getattr(FitOptions, name):
-            raise InputError(Option(name), " has no meaning here, unless ", Option("n_regimes"), " is given.")
+            raise InputError(
+                Option(name), " has no meaning here, unless ", Option("n_regimes"), " is given."
+            )
 
     def job_with(**changes: Any) -> Job:
         own = options.changed(prior=Prior(), **changes)

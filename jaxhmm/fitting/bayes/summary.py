@@ -60,9 +60,14 @@ def _estimates(fit: Any) -> list[str]:
     def cell(line: Line, regime: int) -> tuple[str, str]:
         own = values[line.path]
         first = (regime,)[: own.ndim - 1 - len(line.index)]
-        draws, is_probability = own[:, *first, *line.index], items[line.path].constraint.is_probability
+        draws, is_probability = (
+            own[:, *first, *line.index],
+            items[line.path].constraint.is_probability,
+        )
         absent = (draws == (0 if is_probability else -np.inf)).all()
-        if absent or (line.path in by_construction and by_construction[line.path][*first, *line.index]):
+        if absent or (
+            line.path in by_construction and by_construction[line.path][*first, *line.index]
+        ):
             return "", ""
         if regime and draws.std() and (not first or (draws == own[:, 0, *line.index]).all()):
             return "the same", ""
@@ -81,4 +86,4 @@ def _estimates(fit: Any) -> list[str]:
         cells, intervals = zip(*map(_cells, np.asarray(durations).T), strict=True)
         rows += [["Expected duration", *cells], ["", *intervals]]
     title = "Posterior medians, with (standard deviations) and [95% credible intervals]"
-    return [title, *summary.side_by_side(summary.titles(model.names, count), rows)]
+    return [title, *summary.side_by_side(summary.regime_titles(model.names, count), rows)]

@@ -129,7 +129,9 @@ def joined(parts: list[Steps]) -> Steps:
     return jax.tree.map(lambda *each: np.concatenate(each).swapaxes(0, 1), *parts)
 
 
-def recorded(step: Callable[[Any, Array], tuple[Any, Any]], state: Any, count: Array, like: Any) -> Any:
+def recorded(
+    step: Callable[[Any, Array], tuple[Any, Any]], state: Any, count: Array, like: Any
+) -> Any:
     """A `scan` of `count` steps. Since that is traced, one program serves every length."""
 
     def visit(number: Array, carry: tuple) -> tuple:

@@ -48,6 +48,7 @@ _HOMES = {
     "emissions.product": ("Product",),
     "emissions.inflated": ("ZeroInflated",),
     "fitting.hmm.prior": ("Prior",),
+    "fitting.bayes.fit": ("fit_bayes",),
     "storage": ("load", "save"),
 }
 _MODULES = ("datasets", "metrics", "plot")
@@ -107,6 +108,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.emissions.product import Product as Product
     from jaxhmm.evaluation.backtest import walk_forward as walk_forward
     from jaxhmm.evaluation.sweep import sweep as sweep
+    from jaxhmm.fitting.bayes.fit import fit_bayes as fit_bayes
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
     from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
     from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm

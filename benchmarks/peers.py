@@ -5,7 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from dynamax.hidden_markov_model import hmm_filter, hmm_posterior_mode, hmm_smoother
+from dynamax.hidden_markov_model import (
+    hmm_filter,
+    hmm_posterior_mode,
+    hmm_smoother,
+    parallel_inference,
+)
 from hmmlearn.hmm import GaussianHMM
 from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 
@@ -74,19 +79,29 @@ DYNAMAX = {
     "smoother": lambda *given: hmm_smoother(*given).smoothed_probs,
     "Viterbi": hmm_posterior_mode,
 }
+PARALLEL = {
+    "likelihood": lambda *given: parallel_inference.hmm_filter(*given).marginal_loglik,
+    "filter": lambda *given: parallel_inference.hmm_filter(*given).filtered_probs,
+    "smoother": lambda *given: parallel_inference.hmm_smoother(*given).smoothed_probs,
+}
 
 
-def dynamax(work, parameters, y):
-    """Jitted, vmapped and in JAX's precision. Series of different lengths are padded and masked."""
+def dynamax_function(work, parameters, batched, verbs=DYNAMAX):
+    """Of the parameters, the series and their lengths or `None`: jitted, and in JAX's precision."""
     initial = jnp.asarray(parameters.stationary)
-    parameters = jax.tree.map(jnp.asarray, parameters)
-    verb = DYNAMAX["likelihood" if work == "gradient" else work]
+    verb = verbs["likelihood" if work == "gradient" else work]
 
     def one(parameters, y, length=None):
         return verb(initial, parameters.transition, log_table(parameters, y, length))
 
-    each = one if not isinstance(y, list) and y.ndim == 2 else jax.vmap(one, (None, 0, 0))
-    compiled = jax.jit(jax.grad(lambda *given: each(*given).sum()) if work == "gradient" else each)
+    each = jax.vmap(one, (None, 0, 0)) if batched else one
+    return jax.jit(jax.grad(lambda *given: each(*given).sum()) if work == "gradient" else each)
+
+
+def dynamax(work, parameters, y):
+    """Series of different lengths are padded and masked."""
+    compiled = dynamax_function(work, parameters, isinstance(y, list) or y.ndim == 3)
+    parameters = jax.tree.map(jnp.asarray, parameters)
     if not isinstance(y, list):
         return lambda: compiled(parameters, y, None)
 

@@ -1,5 +1,6 @@
 """The exact engine's hand-written derivatives against finite differences, in float64."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +89,32 @@ def test_gradients_through_the_probabilities_match_finite_differences(float64, e
     loss, point = flattened(example, supervised)
     both = jax.jit(jax.value_and_grad(loss))
     assert_allclose(both(point)[1], differences(lambda at: both(at)[0], point), 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("transition", "initial"),
+    [
+        ([[0.8, 0.2, 0], [0, 0.7, 0.3], [0, 0, 1]], [1, 0, 0]),
+        ([[0.8, 0.1, 0.1], [0.1, 0.7, 0.2], [0.3, 0.3, 0.4]], [0.5, 0, 0.5]),
+        ([[0.8, 0.2, 0], [0, 0.7, 0.3], [0.4, 0, 0.6]], None),
+    ],
+    ids=["left to right", "initial", "stationary"],
+)
+def test_the_gradient_at_a_probability_of_zero_is_the_limit_from_above(
+    float64, transition, initial
+):
+    @jax.jit
+    @jax.grad
+    def gradient(chain):
+        return jh.HMM(chain, jh.Precomputed(3)).log_likelihood(table)
+
+    table, chain = (
+        np.random.default_rng(1).normal(size=(12, 3)),
+        jh.MarkovChain(transition, initial),
+    )
+    # Away from zero, the gradient is the one that the test above checks.
+    nearby = gradient(jax.tree.map(lambda probs: probs + 1e-13 * (probs == 0), chain))
+    chex.assert_trees_all_close(gradient(chain), nearby, rtol=1e-6)
 
 
 def test_the_gradient_in_a_table_of_log_likelihoods_is_the_smoother():

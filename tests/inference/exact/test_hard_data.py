@@ -80,6 +80,14 @@ def test_a_change_of_units_changes_nothing(scale, tolerance):
     check(ordinary() * scale, tolerance, mean=MEAN * scale, sd=SD * scale)
 
 
+@pytest.mark.parametrize("transition", [STICKY, CHAINS["unreachable"][0]])
+def test_a_row_with_no_evidence_scores_exactly_zero(transition):
+    gaps = np.r_[0, 5:300:3, ROWS - 1]
+    model = jh.HMM(jh.MarkovChain(transition, INITIAL), jh.Gaussian(MEAN, SD))
+    terms = np.asarray(model.filter(changed(gaps, np.nan)).log_predictive)
+    assert_array_equal(np.flatnonzero(terms == 0), gaps)
+
+
 def test_identical_regimes_follow_the_chain_alone(tolerance):
     check(ordinary(), tolerance, mean=0 * MEAN, sd=0 * SD + 2)
 

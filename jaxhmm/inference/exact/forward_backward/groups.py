@@ -17,7 +17,7 @@ from jaxhmm.chains.graphs import Graph
 
 # Separate states make a graph that grows with their square, and takes as long to compile.
 MOST_SEPARATE_STATES = 4
-CPU_GROUPS = 256
+LEAF, CPU_GROUPS = 8, 256
 # Products in one step of doubling that take about as long as the launches that it saves.
 DOUBLED_WORK = 2**22
 
@@ -30,15 +30,13 @@ class Grouping(NamedTuple):
     doubled: int = 0  # a level of up to so many rows is scanned by doubling
 
     @classmethod
-    def for_accelerator(cls, graph: Graph, series: int, length: int) -> "Grouping":
-        if graph.width == 1 and graph.states <= MOST_SEPARATE_STATES:
-            return cls(8, 4, unrolled=True, separate=True)
-        return cls(
-            8,
-            2,
-            unrolled=True,
-            doubled=max(DOUBLED_WORK // (series * graph.states**3), length // 256 + 1),
-        )
+    def for_accelerator(cls, graph: Graph, series: int, length: int, unrolled: bool) -> "Grouping":
+        """Loops that are not `unrolled` launch more, and compile sooner."""
+        if unrolled and graph.width == 1 and graph.states <= MOST_SEPARATE_STATES:
+            return cls(LEAF, 4, unrolled, separate=True)
+        # Doubling repeats its work at each step, so it takes a small level or a small share.
+        small = DOUBLED_WORK // (series * graph.states**3)
+        return cls(LEAF, 2, unrolled, doubled=max(small, length // (32 * LEAF) + 1))
 
     @classmethod
     def for_cpu(cls, length: int) -> "Grouping":

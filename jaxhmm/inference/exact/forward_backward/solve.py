@@ -163,29 +163,33 @@ class _Batch(NamedTuple):
 
     def solve(self, problem: Problem) -> Any:
         """The results, on the schedule that suits the device and the shapes."""
-        cpu = not platform.is_accelerator()
-        if not cpu and self.request.semiring.graph.states <= parallel.MOST_STATES:
-            grouping = Grouping.for_accelerator(
-                self.request.semiring.graph, *problem.rows.y.shape[:2]
-            )
+        if grouping := self._accelerated(problem, unrolled=True):
             return self._in_parallel(problem, grouping)
-        return self._in_safe_semiring(problem, lambda batch: batch._in_chunks(problem, cpu))
-
-    def _in_chunks(self, problem: Problem, cpu: bool) -> Any:
-        request, (series, length, _) = self.request, problem.rows.y.shape
-        # Where chunks would rerun to no end, a few long series fill the vectors by the exact way.
-        few = series * request.semiring.graph.states <= FOLDED_LANES and length >= SHORTEST_FOLDED
-        if cpu and few and request.mixing in ("never", "unknown"):
-            known = self._replace(request=dataclasses.replace(request, mixing="never"))
-            return known._in_parallel(problem, Grouping.for_cpu(length))
-        return self._in_panels(problem, cpu)
+        return self._in_safe_semiring(problem, lambda batch: batch._in_chunks(problem))
 
     def differentiable(self, problem: Problem) -> Any:
         """The results, from loops that have a fixed length and no hints to the compiler."""
-        if platform.is_accelerator() and self.request.semiring.graph.states <= parallel.MOST_STATES:
-            return self._in_parallel(problem, Grouping(8, 2, unrolled=True))
+        if grouping := self._accelerated(problem, unrolled=False):
+            return self._in_parallel(problem, grouping)
         layout = Layout.whole(*problem.rows.y.shape[:2])
-        return self._in_safe_semiring(problem, lambda b: b._in_tiles(problem, layout, False))
+        return self._in_safe_semiring(
+            problem, lambda batch: batch._in_tiles(problem, layout, False)
+        )
+
+    def _accelerated(self, problem: Problem, unrolled: bool) -> Grouping | None:
+        graph, (series, length, _) = self.request.semiring.graph, problem.rows.y.shape
+        if not platform.is_accelerator() or graph.states > parallel.MOST_STATES:
+            return None
+        return Grouping.for_accelerator(graph, series, length, unrolled)
+
+    def _in_chunks(self, problem: Problem) -> Any:
+        request, (series, length, _) = self.request, problem.rows.y.shape
+        # Where chunks might rerun to no end, a few long series are folded as on an accelerator.
+        few = series * request.semiring.graph.states <= FOLDED_LANES and length >= SHORTEST_FOLDED
+        if few and request.mixing in ("never", "unknown"):
+            known = self._replace(request=dataclasses.replace(request, mixing="never"))
+            return known._in_parallel(problem, Grouping.for_cpu(length))
+        return self._in_panels(problem, cpu=not platform.is_accelerator())
 
     def _in_safe_semiring(self, problem: Problem, run: Callable[["_Batch"], Any]) -> Any:
         if (request := self.request).mixing != "unknown":

@@ -49,6 +49,9 @@ _HOMES = {
     "emissions.inflated": ("ZeroInflated",),
     "fitting.hmm.prior": ("Prior",),
     "fitting.bayes.fit": ("fit_bayes",),
+    "emissions.recursive.base": ("RecursiveEmission",),
+    "emissions.recursive.garch": ("Garch",),
+    "evaluation.likelihood_ratio": ("likelihood_ratio_test",),
     "storage": ("load", "save"),
 }
 _MODULES = ("datasets", "metrics", "plot")
@@ -106,7 +109,10 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.emissions.mixture import GaussianMixture as GaussianMixture
     from jaxhmm.emissions.precomputed import Precomputed as Precomputed
     from jaxhmm.emissions.product import Product as Product
+    from jaxhmm.emissions.recursive.base import RecursiveEmission as RecursiveEmission
+    from jaxhmm.emissions.recursive.garch import Garch as Garch
     from jaxhmm.evaluation.backtest import walk_forward as walk_forward
+    from jaxhmm.evaluation.likelihood_ratio import likelihood_ratio_test as likelihood_ratio_test
     from jaxhmm.evaluation.sweep import sweep as sweep
     from jaxhmm.fitting.bayes.fit import fit_bayes as fit_bayes
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp

@@ -1,4 +1,4 @@
-"""Scores of estimated regimes against true ones. Each can be traced, and lower is better.
+"""Scores of estimated regimes, and of forecast quantiles. Each can be traced.
 
 `truth` is (..., T): integers with -1 for unknown or, against a `Posterior` that has regime names,
 words. The estimate is a `Posterior` or its `.regimes` or `.probs`. A batch gives one score for
@@ -6,77 +6,259 @@ each series, and so does a list. Rows with no truth or no estimate are skipped, 
 none left, such as one that failed, scores NaN.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.results import Posterior
+from jaxhmm.core.results import Posterior, read_levels
 from jaxhmm.inputs import frames, labels, series
+from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import SeriesLike, SeriesList
 
 # How many regimes relabelling allows for when the regimes are traced and no count is given.
 TRACED_REGIMES = 32
 
 Regimes = Int[Array, " rows"]
+Truth = SeriesLike | SeriesList
+Estimated = Posterior | SeriesLike | Sequence[Posterior] | SeriesList
 
 
 def error_rate(
-    truth: Any, estimate: Any, relabel: bool = False, *, n_regimes: int | None = None
-) -> Array:
-    """The share of rows that are wrong; with `relabel`, under the best renumbering."""
+    truth: Truth, estimate: Estimated, relabel: bool = False, *, n_regimes: int | None = None
+) -> Float[Array, "..."]:
+    """The share of rows that are wrong.
+
+    Args:
+        truth: The true regimes.
+        estimate: A `Posterior`, or the estimated regimes.
+        relabel: Whether to renumber the estimated regimes first, as suits them best.
+        n_regimes: K. By default, enough for every value; under `jit`, a `Posterior`'s.
+
+    Examples:
+        >>> float(jh.metrics.error_rate([0, 0, 1, 1], [1, 1, 0, 1], relabel=True))
+        0.25
+    """
     pairs = _read(truth, estimate)
     if not relabel:
         return _score(_error_rate, pairs)
     return _score(_relabelled_error_rate, pairs, _count(pairs, estimate, n_regimes, TRACED_REGIMES))
 
 
-def confusion_matrix(truth: Any, estimate: Any, n_regimes: int | None = None) -> Array:
-    """(K, K) counts of rows: entry [i, j] is truly in regime i and estimated as j."""
+def confusion_matrix(
+    truth: Truth, estimate: Estimated, n_regimes: int | None = None
+) -> Float[Array, "... regimes regimes"]:
+    """Counts of rows: entry [i, j] is truly in regime i and estimated as j.
+
+    Args:
+        truth: The true regimes.
+        estimate: A `Posterior`, or the estimated regimes.
+        n_regimes: K. By default, enough for every value; under `jit`, a `Posterior`'s.
+    """
     pairs = _read(truth, estimate)
     return _score(_confusion, pairs, _count(pairs, estimate, n_regimes))
 
 
-def best_relabelling(truth: Any, estimate: Any, n_regimes: int | None = None) -> Array:
-    """(K,) integers: estimated regime j agrees best with the truth as regime `result[j]`."""
+def best_relabelling(
+    truth: Truth, estimate: Estimated, n_regimes: int | None = None
+) -> Int[Array, "... regimes"]:
+    """Estimated regime j agrees best with the truth as regime `result[j]`.
+
+    Args:
+        truth: The true regimes.
+        estimate: A `Posterior`, or the estimated regimes.
+        n_regimes: K. By default, enough for every value; under `jit`, a `Posterior`'s.
+    """
     pairs = _read(truth, estimate)
     return _score(_relabelling, pairs, _count(pairs, estimate, n_regimes))
 
 
-def detection_delay(truth: Any, estimate: Any) -> Array:
+def detection_delay(truth: Truth, estimate: Estimated) -> Float[Array, "..."]:
     """The mean number of rows from a true switch until the estimate first names the new regime.
 
     A stay that is never detected counts in full. With no true switch, the delay is NaN.
+
+    Args:
+        truth: The true regimes.
+        estimate: A `Posterior`, or the estimated regimes.
     """
     return _score(_detection_delay, _read(truth, estimate))
 
 
-def false_alarms(truth: Any, estimate: Any) -> Array:
-    """How many times the estimate switches into a regime that is not the true one at that row."""
+def false_alarms(truth: Truth, estimate: Estimated) -> Float[Array, "..."]:
+    """How many times the estimate switches into a regime that is not the true one at that row.
+
+    Args:
+        truth: The true regimes.
+        estimate: A `Posterior`, or the estimated regimes.
+    """
     return _score(_false_alarms, _read(truth, estimate))
 
 
-def brier_score(truth: Any, probs: Any) -> Array:
-    """The mean squared distance from the probabilities to the true regime's indicator: 0 to 2."""
+def brier_score(truth: Truth, probs: Estimated) -> Float[Array, "..."]:
+    """The mean squared distance from the probabilities to the true regime's indicator: 0 to 2.
+
+    Args:
+        truth: The true regimes.
+        probs: A `Posterior`, or the probabilities, (..., T, K).
+    """
     return _score(_brier_score, _read(truth, probs, probs=True))
 
 
-def log_score(truth: Any, probs: Any) -> Array:
-    """The mean of minus the log probability of the true regime; infinite if one is zero."""
+def log_score(truth: Truth, probs: Estimated) -> Float[Array, "..."]:
+    """The mean of minus the log probability of the true regime; infinite if one is zero.
+
+    Args:
+        truth: The true regimes.
+        probs: A `Posterior`, or the probabilities, (..., T, K).
+    """
     return _score(_log_score, _read(truth, probs, probs=True))
 
 
 def predictive_densities(posterior: Posterior) -> np.ndarray:
-    """`log_predictive` on the host, with NaN for rows that add nothing, such as lags and gaps."""
+    """`log_predictive` on the host, with NaN for rows that add nothing, such as lags and gaps.
+
+    Args:
+        posterior: The result of a filter, a smoother or `walk_forward`.
+    """
     terms = np.asarray(posterior.log_predictive)
-    # Their term is the log of a sum of probabilities: zero, but for rounding.
-    return np.where(np.abs(terms) < 64 * np.finfo(terms.dtype).eps, np.nan, terms)
+    return np.where(terms == 0, np.nan, terms)
+
+
+class Coverage(NamedTuple):
+    """How often a quantile was breached. A small p-value speaks against the forecasts.
+
+    Attributes:
+        rows: How many rows have both a value and a quantile.
+        breaches: How many of those are below their quantile.
+        rate: Their share.
+        kupiec: The p-value of Kupiec's (1995) test that breaches come at the rate `q`.
+        independence: That of Christoffersen's (1998) test that breaches do not cluster.
+        christoffersen: That of his test of both at once, which he calls conditional coverage.
+    """
+
+    rows: Int[Array, "..."]
+    breaches: Int[Array, "..."]
+    rate: Float[Array, "..."]
+    kupiec: Float[Array, "..."]
+    independence: Float[Array, "..."]
+    christoffersen: Float[Array, "..."]
+
+
+def pinball_loss(y: Truth, quantile: Truth, q: ArrayLike | list[float]) -> Float[Array, "..."]:
+    """The mean of (y - quantile) (q - [y < quantile]), which the true quantile makes least.
+
+    Args:
+        y: The values: a series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+        quantile: Each row's forecast, shaped like `y`, with a first axis for several levels.
+        q: The level, or several.
+
+    Returns:
+        A loss for each level, series and, if there are several, channel.
+
+    Examples:
+        >>> float(jh.metrics.pinball_loss([1.0, -3.0], [-1.0, -1.0], 0.25))
+        1.0
+    """
+    return _score_quantiles(_pinball, y, quantile, q)
+
+
+def coverage_test(y: Truth, quantile: Truth, q: ArrayLike | list[float]) -> Coverage:
+    """Test whether values fall below their quantiles at the right rate, and not in clusters.
+
+    Args:
+        y: The values: a series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+        quantile: Each row's forecast, shaped like `y`, with a first axis for several levels.
+        q: The level, or several.
+
+    Returns:
+        Counts and p-values, for each level, series and, if there are several, channel.
+
+    Examples:
+        >>> y = np.random.default_rng(0).normal(size=1000)
+        >>> found = jh.metrics.coverage_test(y, np.full(1000, -1.0), 0.05)
+        >>> int(found.rows), bool(found.kupiec < 0.001)
+        (1000, True)
+    """
+    return _score_quantiles(_coverage, y, quantile, q)
+
+
+def _pinball(y: Array, quantile: Array, q: Array) -> Array:
+    scored = ~jnp.isnan(y) & ~jnp.isnan(quantile)
+    error = jnp.where(scored, y - quantile, 0)
+    return jnp.sum(error * (q - (error < 0))) / _total(scored)
+
+
+def _coverage(y: Array, quantile: Array, q: Array) -> Coverage:
+    scored, breach = ~jnp.isnan(y) & ~jnp.isnan(quantile), y < quantile
+    before = jnp.concatenate([jnp.full(1, -1), _latest(scored)[:-1]])
+    outcomes = jnp.stack([scored & ~breach, breach])
+    follows = (before >= 0) & outcomes[:, before]
+    counts, pairs = outcomes.sum(1, jnp.int32), jnp.sum(follows[:, None] & outcomes, 2, jnp.int32)
+
+    def statistic(seen: Array, expected: Array) -> Array:
+        return jnp.maximum(2 * jax.scipy.special.kl_div(seen * 1.0, expected).sum(), 0)
+
+    rows = _total(scored)
+    rate = statistic(counts, rows * jnp.stack([1 - q, q]))
+    memory = statistic(pairs, jnp.outer(pairs.sum(1) / jnp.maximum(pairs.sum(), 1), pairs.sum(0)))
+    tails = (
+        *jax.scipy.special.erfc(jnp.sqrt(jnp.stack([rate, memory]) / 2)),
+        jnp.exp(-(rate + memory) / 2),
+    )
+    p_values = (jnp.where(rows > 0, tail, np.nan) for tail in tails)
+    return Coverage(counts.sum(dtype=jnp.int32), counts[1], counts[1] / rows, *p_values)
+
+
+def _score_quantiles(metric: Callable, y: Any, quantile: Any, q: Any) -> Any:
+    levels = read_levels(q)
+    if _is_list(y):
+        each = zip(y, series.split("quantile", quantile, len(y)), strict=True)
+        scores = [_score_quantiles(metric, *pair, levels) for pair in each]
+        stack: Any = jnp.stack if is_traced(scores) else np.stack
+        return jax.device_put(jax.tree.map(lambda *parts: stack(parts, levels.ndim), *scores))
+    _check_indexes("y", y, quantile)
+    y = series.read(y, words=False).parts[0].y
+    quantile = quantile if isinstance(quantile, jax.core.Tracer) else np.asarray(quantile, float)
+    shape = levels.shape + y.shape
+    if quantile.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
+        raise InputError(
+            Option("quantile"),
+            f" has shape {quantile.shape}, but must be {shape}: a value for each level and row of ",
+            Option("y"),
+            ".",
+        )
+    quantile = quantile.reshape(shape)
+    if y.ndim == 2 and not is_traced((y, quantile)):  # or every new length would compile
+        extra = [(0, series.bucket(len(y)) - len(y)), (0, 0)]
+        y = np.pad(np.asarray(y, float), extra, constant_values=np.nan)
+        quantile = np.pad(quantile, [(0, 0)] * levels.ndim + extra)
+    return _by_channel(metric, y, quantile, levels)
+
+
+@traces.kept(1, lambda *_: xla.QUICK)
+def _by_channel(metric: Callable, y: Array, quantile: Array, levels: Array) -> Any:
+    levels = levels.reshape(levels.shape + (1,) * (y.ndim - 1))
+    y, quantile = (array.astype(float_dtype()).mT for array in (y, quantile))
+    y, levels = jnp.broadcast_to(y, quantile.shape), jnp.broadcast_to(levels, quantile.shape[:-1])
+    for _ in range(levels.ndim):
+        metric = jax.vmap(metric)
+    return jax.tree.map(lambda a: a[..., 0] if a.shape[-1] == 1 else a, metric(y, quantile, levels))
+
+
+def _check_indexes(name: str, *both: Any) -> None:
+    first, second = map(frames.index_of, both)
+    if first is not None and second is not None and not first.equals(second):
+        raise InputError(
+            Option(name), " and the estimate have different indexes; align them first."
+        )
 
 
 def _scored(truth: Regimes, estimate: Regimes) -> Bool[Array, " rows"]:
@@ -168,7 +350,7 @@ def _score(metric: Callable, pairs: Any, *sizes: int) -> Array:
     return _compiled(metric, sizes, truth, estimate)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@traces.kept(2, lambda *_: xla.QUICK)
 def _compiled(metric: Callable, sizes: tuple, truth: Array, estimate: Array) -> Array:
     def mapped(truth: Array, estimate: Array) -> Array:
         return metric(truth, estimate, *sizes)
@@ -189,11 +371,11 @@ def _read(truth: Any, estimate: Any, probs: bool = False) -> Any:
     """`(truth, estimate)` as arrays with the same rows, or a list of such pairs."""
     if _is_list(truth) or (_is_list(estimate) and isinstance(truth, list | tuple)):
         if isinstance(estimate, Posterior) or len(truth) != len(estimate):
-            raise ValueError(f"`truth` is a list of {len(truth)} series; give as many estimates.")
+            raise InputError(
+                Option("truth"), f" is a list of {len(truth)} series; give as many estimates."
+            )
         return [_read(*pair, probs) for pair in zip(truth, estimate, strict=True)]
-    indexes = frames.index_of(truth), frames.index_of(estimate)
-    if indexes[0] is not None and indexes[1] is not None and not indexes[0].equals(indexes[1]):
-        raise ValueError("`truth` and the estimate have different indexes; align them first.")
+    _check_indexes("truth", truth, estimate)
     if isinstance(estimate, Posterior):
         [truth], _ = labels.encode([truth], estimate.regime_names, learn=False)
         estimate = estimate.probs if probs else estimate.regimes
@@ -209,9 +391,10 @@ def _read(truth: Any, estimate: Any, probs: bool = False) -> Any:
         (truth, estimate), _ = labels.encode([truth, estimate], None, learn=True)
     rows = estimate.shape[:-1] if probs else estimate.shape
     if not truth.size or not truth.ndim or truth.shape not in (rows, rows[-1:]):
-        raise ValueError(
-            f"`truth` has shape {truth.shape} but the estimate has shape {estimate.shape}; "
-            f"give one true regime and {'K probabilities' if probs else 'one estimate'} a row."
+        raise InputError(
+            Option("truth"),
+            f" has shape {truth.shape} but the estimate has shape {estimate.shape}; "
+            f"give one true regime and {'K probabilities' if probs else 'one estimate'} a row.",
         )
     if probs and not is_traced(truth):
         _check_below(estimate.shape[-1], truth)
@@ -239,6 +422,8 @@ def _count(pairs: Any, estimate: Any, given: int | None, if_traced: int | None =
         return given
     if is_traced(pairs) and not known:
         if if_traced is None:
-            raise ValueError("Under `jit` the regimes cannot be counted; pass `n_regimes`.")
+            raise InputError(
+                "Under `jit` the regimes cannot be counted; pass ", Option("n_regimes"), "."
+            )
         known = if_traced
     return max(known, largest + 1, 1)

@@ -42,6 +42,7 @@ RENAMED_BLOCKS: dict[str, str] = {
 }
 RENAMED_FIELDS: dict[str, dict[str, str]] = {
     "FilterBank": {"moves": "transitions", "record": "log_weights", "position": "probs"},
+    "LaggedBelief": {"log_laws": "log_filtered"},
 }
 
 

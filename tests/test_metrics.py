@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import jaxhmm as jh
 from jaxhmm import metrics
@@ -115,3 +116,27 @@ def test_words_are_matched_with_the_regimes_names():
 def test_bad_input_is_refused_with_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_coverage_tests_are_the_likelihood_ratios_of_the_breaches():
+    rng = np.random.default_rng(0)
+    breach = np.repeat(rng.random(150) < 0.08, 2) & (rng.random(300) < 0.8)
+    y, quantile = np.append(np.where(breach, -2.0, 1.0), -9), np.append(np.full(300, -1.0), np.nan)
+    found = jh.metrics.coverage_test(y, quantile, 0.05)
+    rate = 2 * np.subtract(*stats.binom.logpmf(breach.sum(), 300, [breach.mean(), 0.05]))
+    table = stats.contingency.crosstab(breach[:-1], breach[1:]).count
+    memory = stats.chi2_contingency(table, False, "log-likelihood").statistic
+    assert (found.rows, found.breaches) == (300, breach.sum())
+    expected = stats.chi2.sf([rate, memory, rate + memory], [1, 1, 2])
+    np.testing.assert_allclose(found[3:], expected, rtol=1e-3)
+
+
+def test_pinball_loss_has_a_value_for_each_level_and_channel_and_skips_missing_rows():
+    y, levels = np.random.default_rng(0).normal(size=(50, 3)), np.array([0.1, 0.7])[:, None, None]
+    y[4, 1] = np.nan
+    quantile = np.broadcast_to(stats.norm.ppf(levels), (2, 50, 3))
+    expected = np.nanmean(np.maximum(levels * (y - quantile), (1 - levels) * (quantile - y)), 1)
+    found = jh.metrics.pinball_loss(y, quantile, [0.1, 0.7])
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="`quantile` has shape"):
+        jh.metrics.pinball_loss(y, quantile, 0.1)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
+from jaxhmm.core.distributions import Ask, Draws
 from jaxhmm.core.validity import blocks
 from jaxhmm.inputs.series import Rows
 
@@ -21,6 +22,7 @@ Length = Int[Array, ""]
 
 # Quantiles from this many paths have a standard error of at most 0.002 in probability.
 FORECAST_PATHS = 2**16
+ROW_DRAWS = 2**12  # for each row of `one_step`: at most 0.008
 
 
 class Estimate(NamedTuple):
@@ -74,10 +76,22 @@ class Engine(eqx.Module):
         """The scale of each channel's noise, against which the data's precision is judged."""
         return None
 
+    def with_gap(self, belief: Belief, gap: Rows) -> Belief:
+        """What a forecast starts from if `gap`, whose rows lack some values, follows `belief`.
+
+        It is asked only of a model whose `Sizes` have an `order`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot forecast through a gap.")
+
     def simulate(
-        self, belief: Belief, future: Rows, key: Array, summarise: Callable[[Array], Any]
+        self,
+        belief: Belief,
+        future: Rows,
+        key: Array,
+        summarise: Callable[[Array], Any],
+        count: int = FORECAST_PATHS,
     ) -> tuple[Float[Array, "horizon regimes"], Any]:
-        """Draw paths ahead. `future` has the regressors and covariates, and `y` where it is known.
+        """Draw `count` paths ahead. `future` is blank, but for its regressors and covariates.
 
         Returns each step's regime probabilities and `summarise(draws)`, stacked over the steps,
         for equally weighted draws of shape (paths, channels).
@@ -86,11 +100,34 @@ class Engine(eqx.Module):
 
     def moments(self, belief: Belief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
         """Future regime probabilities, means and variances; the last two may be `None`."""
-        probs, (mean, variance) = self.simulate(
-            belief, future, key, lambda y: (y.mean(0), y.var(0))
-        )
+        probs, (mean, variance) = self.simulate(belief, future, key, lambda y: Draws(y).moments())
         return probs, mean, variance
+
+    def ahead(self, belief: Belief, future: Rows, key: Array, ask: Ask) -> Any:
+        """`ask` of each future row's distribution, stacked."""
+        return self.simulate(belief, future, key, lambda y: ask(Draws(y)))[1]
+
+    def one_step(
+        self, belief: Belief, rows: Rows, length: Length, key: Array, ask: Ask
+    ) -> tuple[Estimate, Any]:
+        """Each row given only the rows before it: its regime probabilities and log density, and
+        `ask` of its distribution, stacked."""
+
+        def advance(belief: Belief, item: tuple[Rows, Array]) -> tuple[Belief, tuple]:
+            row, number = item
+            blank = Rows(jnp.full_like(row.y, jnp.nan), row.exog, row.covariates)
+            future, own = jax.tree.map(lambda a: a[None], blank), jax.random.fold_in(key, number)
+            found = self.simulate(belief, future, own, lambda y: ask(Draws(y)), ROW_DRAWS)
+            probs, answer = jax.tree.map(lambda array: array[0], found)
+            belief, estimate = self.step(belief, row)
+            return belief, (Estimate(probs, estimate.log_predictive), answer)
+
+        return jax.lax.scan(advance, belief, (rows, jnp.arange(len(rows.y))))[1]
 
     def sample(self, key: Array, future: Rows) -> tuple[Int[Array, " rows"], Array]:
         """Draw regimes and values for a new series, as long as `future`."""
         raise NotImplementedError(f"{type(self).__name__} cannot be sampled.")
+
+    def sample_from(self, belief: Belief, key: Array, future: Rows) -> tuple[Array, Array]:
+        """As `sample`, for the rows that follow `belief`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be sampled from a state.")

@@ -1,5 +1,7 @@
 """Forecasts and samples: the rows ahead, a gap at the end of the past, and the compiled passes."""
 
+import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.backend import traces
+from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import blank_if, is_traced
 from jaxhmm.core import compiled, dispatch
 from jaxhmm.core import status as checks
 from jaxhmm.core.compiled import Plan
+from jaxhmm.core.distributions import Draws, Question, asking
+from jaxhmm.core.engine import FORECAST_PATHS, Belief, Engine
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.results import Forecast, Posterior, State
+from jaxhmm.core.results import Forecast, Posterior, Source, State
+from jaxhmm.core.status import Status
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Data, Rows
@@ -68,13 +73,20 @@ def _state_of(result: Posterior) -> State | None:
     return result.state
 
 
-def sample(model: Any, key: Array, length: int, exog: Any, covariates: Any) -> tuple[Array, Array]:
+def sample(
+    model: Any, key: Array, length: int, exog: Any, covariates: Any, state: State | None
+) -> tuple[Array, Array]:
     """The work of `Generative.sample`."""
     plan, arrays = model.plan()
     if plan.valid is False:
         checks.check_parameters(model)
     future = future_rows(plan, check_count("length", length), exog, covariates)
-    return _sample(plan, arrays, future, key)
+    if state is not None:
+        dispatch.check_state(state)
+    regimes, y, status = _sample(plan, arrays, state, future, key)
+    if state is not None and (failed := dispatch.failure(status)):
+        dispatch.raise_for(failed, plan, arrays, Data([future], False, plan.names), state, None)
+    return regimes, y
 
 
 def future_rows(plan: Plan, length: int, exog: Any, covariates: Any, prefix: str = "") -> Rows:
@@ -122,93 +134,200 @@ def _from_state(
 ) -> Forecast:
     """With `strict`, a forecast of one series raises if it fails."""
     dispatch.check_state(state)
-    skipped = 0 if gap is None else gap.y.shape[-2]
-    if gap is not None:
-        future = jax.tree.map(_joined, gap, future)
-    *found, status = _ahead(plan, arrays, state, future, key)
+    probs, mean, variance, status = _moments(plan, arrays, state, gap, future, key)
     if strict and (failed := dispatch.failure(status)):
-        dispatch.raise_for(failed, plan, arrays, Data([future], False, plan.names), state, None)
-    probs, mean, variance = jax.tree.map(lambda a: a[..., skipped:, :] if skipped else a, found)
-    simulate = _Simulator(plan, future.y.ndim, skipped, arrays, state, future, key)
-    return Forecast(
-        probs, mean, variance, status, simulate, plan.names.columns, plan.names.regime_names
+        rows = future if gap is None else jax.tree.map(lambda *a: np.concatenate(a), gap, future)
+        dispatch.raise_for(failed, plan, arrays, Data([rows], False, plan.names), state, None)
+    source = _Ahead(arrays, state, gap, future, key, status, plan, status.ndim)
+    names = plan.names
+    return Forecast(probs, mean, variance, status, source, names.columns, names.regime_names)
+
+
+def pooled(forecast: Forecast) -> Forecast:
+    """The equal mixture of the forecasts of one series by a batch of models."""
+    probs, mean, variance, status = _pooled(
+        forecast.probs, forecast.mean, forecast.variance, forecast.status
     )
+    count = -(-FORECAST_PATHS // len(forecast.status))
+    source = _Pooled(dataclasses.replace(forecast.source, count=count))  # type: ignore[call-arg]
+    return forecast.replace(probs=probs, mean=mean, variance=variance, status=status, source=source)
 
 
-def _joined(gap: Any, future: Any) -> Array:
-    batch = jnp.broadcast_shapes(gap.shape[:-2], future.shape[:-2])
-    return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (gap, future)], -2)
+@traces.kept(0, lambda *_: xla.QUICKEST)
+def _pooled(probs: Array, mean: Any, variance: Any, status: Array) -> tuple:
+    if mean is not None:
+        mean, spread = Draws(mean).moments()
+        variance = variance.mean(0) + spread
+    return probs.mean(0), mean, variance, status.max()
 
 
-class _Simulator(eqx.Module):
-    """What a `Forecast` needs to simulate its quantiles later."""
-
-    plan: Plan = eqx.field(static=True)
-    rank: int = eqx.field(static=True)
-    skipped: int = eqx.field(static=True)
+class _Ahead(Source):
     arrays: list[Any]
     state: State
+    gap: Rows | None
     future: Rows
     key: Array | None
+    status: Array
+    plan: Plan = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+    is_summed: bool = eqx.field(static=True, default=False)
+    count: int = eqx.field(static=True, default=FORECAST_PATHS)
 
-    def __call__(self, levels: Array) -> Array:
-        def simulate(own: "_Simulator") -> Array:
-            return _ahead(own.plan, own.arrays, own.state, own.future, own.key, levels)
+    def answer(self, question: Question, levels: Any = None) -> Any:
+        def answer(own: _Ahead) -> Any:
+            asked = own.plan, question, own.is_summed, own.count, levels, own.status
+            return _ahead(*asked, own.arrays, own.state, own.gap, own.future, own.key)
 
-        # A Forecast that came out of `vmap` has more leading axes than it was made with.
-        for _ in range(self.future.y.ndim - self.rank):
-            simulate = jax.vmap(simulate)
-        return simulate(self)[..., self.skipped :, :, :]
+        return over_new_axes(answer, self, self.status.ndim - self.rank, levels)
+
+    def summed(self) -> Source:
+        if self.is_summed:
+            raise ValueError("This is a forecast of running sums already.")
+        return dataclasses.replace(self, is_summed=True)
+
+
+class _Pooled(Source):
+    members: Source
+
+    def answer(self, question: Question, levels: Any = None) -> Any:
+        return _of_pooled(question, levels, self.members.answer("draws"))
+
+    def summed(self) -> Source:
+        return _Pooled(self.members.summed())
+
+
+def over_new_axes(answer: Callable, source: Source, count: int, levels: Any) -> Any:
+    """A Forecast that came out of `vmap` has more leading axes than it was made with."""
+    for _ in range(count):
+        answer = jax.vmap(answer, out_axes=np.ndim(levels))
+    return answer(source)
+
+
+def arranged(question: Question, levels: Any, found: Any) -> Any:
+    """Answers that are stacked by row, (..., H, levels or draws, D), as a `Source` gives them."""
+    if question == "moments":
+        return found
+    if question == "draws":
+        return found.swapaxes(-2, -3)
+    found = jnp.moveaxis(found, -2, 0)
+    return found.reshape(*levels.shape, *found.shape[1:])
 
 
 @traces.kept(1)
-def _sample(plan: Plan, arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
-    shapes = [plan.batch_shape, future.y.shape[:-2]]
-    batch = max(shapes, key=len)
-
-    def one(arrays: list[Any], future: Rows, key: Array) -> tuple[Array, Array]:
-        drawn = plan.engine(arrays).sample(key, compiled.as_floats(future))
-        valid = plan.holds(arrays)
-        return drawn if valid is True else jax.tree.map(partial(blank_if, ~jnp.array(valid)), drawn)
-
-    return compiled.over_batch(
-        one, [arrays, future, compiled.keys_for(key, batch)], [*shapes, batch]
-    )
+def _of_pooled(question: Question, levels: Any, paths: Array) -> Any:
+    by_row = paths.transpose(2, 1, 0, 3).reshape(paths.shape[2], -1, paths.shape[3])
+    ask = asking(question, levels)
+    return arranged(question, levels, jax.lax.map(lambda y: ask(Draws(y)), by_row))
 
 
 @traces.kept(1)
-def _ahead(
-    plan: Plan, arrays: list[Any], state: State, future: Rows, key: Array | None, levels: Any = None
-) -> Any:
-    """Probabilities, means and variances ahead, and the status; or quantiles at `levels`."""
-
-    def one(arrays: list[Any], state: State, future: Rows, key: Array) -> Any:
+def _sample(
+    plan: Plan, arrays: list[Any], state: State | None, future: Rows, key: Array
+) -> tuple[Array, Array, Array]:
+    def one(arrays: list[Any], state: State | None, future: Rows, key: Array) -> tuple:
         engine, future = plan.engine(arrays), compiled.as_floats(future)
-        belief = compiled.resumed(plan, engine, state, key).belief
+        if state is None:
+            drawn, valid = engine.sample(key, future), plan.holds(arrays)
+            status = jnp.where(valid, 0, Status.INVALID_PARAMETERS.value)
+            if valid is True:
+                return *drawn, status
+        else:
+            drawn = engine.sample_from(
+                compiled.resumed(plan, engine, state, key).belief, key, future
+            )
+            status = _judged(plan, arrays, state.status, drawn[1][0])
+        return *jax.tree.map(partial(blank_if, status != 0), drawn), status
+
+    return over_series(one, plan, arrays, state, future, key)
+
+
+def over_series(
+    one: Callable, plan: Plan, arrays: list[Any], state: State | None, rows: Any, key: Array | None
+) -> Any:
+    """`one(arrays, state, rows, key)` for each series. `rows` may be several `Rows`."""
+    own = jax.tree.leaves(rows, lambda node: isinstance(node, Rows))
+    batch = max((each.y.shape[:-2] for each in own), key=len)
+
+    def broadcast(each: Rows) -> Rows:
+        extra = batch[: len(batch) + 2 - each.y.ndim]
+        return jax.tree.map(lambda array: jnp.broadcast_to(array, extra + array.shape), each)
+
+    rows = jax.tree.map(broadcast, rows, is_leaf=lambda node: isinstance(node, Rows))
+    shapes = [plan.batch_shape, () if state is None else state.status.shape, batch]
+    batch = max(shapes, key=len)
+    operands = [arrays, state, rows, compiled.keys_for(key, batch)]
+    return compiled.over_batch(one, operands, [*shapes, batch])
+
+
+def _judged(plan: Plan, arrays: list[Any], status: Array, values: Array | None) -> Array:
+    invalid = (status == 0) & ~jnp.array(plan.holds(arrays))
+    status = jnp.where(invalid, Status.INVALID_PARAMETERS.value, status)
+    if values is None:
+        return status
+    return jnp.where((status == 0) & jnp.isnan(values).any(), Status.MISSING_LAGS.value, status)
+
+
+def _start(
+    plan: Plan, arrays: list[Any], state: State, gap: Rows | None, key: Array
+) -> tuple[Engine, Belief]:
+    engine = plan.engine(arrays)
+    belief = compiled.resumed(plan, engine, state, key).belief
+    return engine, belief if gap is None else engine.with_gap(belief, compiled.as_floats(gap))
+
+
+@traces.kept(1)
+def _moments(
+    plan: Plan, arrays: list[Any], state: State, gap: Rows | None, future: Rows, key: Array | None
+) -> tuple:
+    """Probabilities, means and variances ahead, and the status."""
+
+    def one(arrays: list[Any], state: State, rows: tuple, key: Array) -> tuple:
+        gap, future = rows
+        engine, belief = _start(plan, arrays, state, gap, key)
+        found, status = engine.moments(belief, compiled.as_floats(future), key), state.status
+        if gap is not None:
+            status = jnp.maximum(status, checks.screen(gap, plan.sizes.regimes, False, None, True))
         screened = checks.screen(
             future, plan.sizes.regimes, False, None, engine.has_started(belief)
         )
-        status = jnp.maximum(state.status, screened)
-        invalid = (status == 0) & ~jnp.array(plan.holds(arrays))
-        status = jnp.where(invalid, checks.Status.INVALID_PARAMETERS.value, status)
-        if levels is None:
-            found = engine.moments(belief, future, key)
-            if found[1] is not None:
-                lost = (status == 0) & jnp.isnan(found[1]).any()
-                status = jnp.where(lost, checks.Status.MISSING_LAGS.value, status)
-            return *jax.tree.map(partial(blank_if, status != 0), found), status
-        quantiles = engine.simulate(belief, future, key, partial(_quantiles, levels=levels))[1]
-        return blank_if(status != 0, quantiles)
+        status = _judged(plan, arrays, jnp.maximum(status, screened), found[1])
+        return *jax.tree.map(partial(blank_if, status != 0), found), status
 
-    shapes = [plan.batch_shape, state.status.shape, future.y.shape[:-2]]
-    batch = max(shapes, key=len)
-    # One series at a time where paths are drawn: each needs megabytes.
-    one = one if levels is None else jax.custom_batching.sequential_vmap(one)
-    return compiled.over_batch(
-        one, [arrays, state, future, compiled.keys_for(key, batch)], [*shapes, batch]
-    )
+    return over_series(one, plan, arrays, state, (gap, future), key)
 
 
-def _quantiles(draws: Array, levels: Array) -> Array:
-    # Always one of the draws, so that a quantile of counts is a count.
-    return jnp.quantile(draws, levels, axis=0, method="nearest")
+@traces.kept(4)
+def _ahead(
+    plan: Plan,
+    question: Question,
+    summed: bool,
+    count: int,
+    levels: Array | None,
+    status: Array,
+    arrays: list[Any],
+    state: State,
+    gap: Rows | None,
+    future: Rows,
+    key: Array | None,
+) -> Any:
+    # One series at a time: its paths take megabytes.
+    @jax.custom_batching.sequential_vmap
+    def one(arrays: list[Any], state: State, rows: tuple, key: Array) -> Any:
+        engine, belief = _start(plan, arrays, state, rows[0], key)
+        future, ask = compiled.as_floats(rows[1]), asking(question, levels)
+        if not summed and question != "draws":
+            return engine.ahead(belief, future, key, ask)
+        by_row = engine.simulate(belief, future, key, lambda y: y, count)[1]
+        by_row = jnp.cumsum(by_row, 0) if summed else by_row
+        if question != "draws":
+            return jax.lax.map(lambda y: ask(Draws(y)), by_row)
+        # Paths come sorted by their first regime, but any few should be a fair sample.
+        return by_row[:, np.random.default_rng(0).permutation(count).astype(np.int32)]
+
+    found = over_series(one, plan, arrays, state, (gap, future), key)
+    return arranged(question, levels, blanked(status, found))
+
+
+def blanked(status: Array, found: Any) -> Any:
+    """`found`, with NaN for each series that failed."""
+    return jax.tree.map(lambda array: blank_if(status.T != 0, array.T).T, found)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxhmm.core import compiled, dispatch, forecasting, streaming
+from jaxhmm.core import compiled, dispatch, forecasting, in_sample, streaming
 from jaxhmm.core.compiled import Plan, Sizes, Task
 from jaxhmm.core.engine import Engine
 from jaxhmm.core.parameters import Block, static
@@ -414,6 +414,50 @@ class Model(Block):
             labels=labels,
         )
 
+    @overload
+    def one_step(
+        self, y: SeriesList, *, state: States = None, **inputs: Unpack[Inputs]
+    ) -> list[Forecast]: ...
+    @overload
+    def one_step(
+        self, y: SeriesLike, *, state: State | None = None, **inputs: Unpack[Inputs]
+    ) -> Forecast: ...
+    def one_step(
+        self,
+        y: SeriesLike | SeriesList,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+        key: Array | None = None,
+    ) -> Forecast | list[Forecast]:
+        """The distribution of each row, given only the rows before it.
+
+        Args:
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C). Row t drives the one into row t.
+            labels: Known regimes, (T,). A row's own label is not used to forecast it.
+            key: The random key of anything that is simulated. Without it, a fixed seed.
+
+        Returns:
+            A `Forecast` with T rows, or one for each series of a list. A row that lacks a lag or a
+            regressor has NaN for all but its `probs`.
+
+        Examples:
+            >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
+            >>> each = model.one_step([3.8, 4.1, 0.2])
+            >>> [round(mean, 1) for mean in each.mean[:, 0].tolist()]
+            [2.0, 3.6, 3.6]
+            >>> each.quantiles([0.01, 0.05]).shape
+            (2, 3, 1)
+        """
+        plan, arrays = self.plan()
+        data = series.read(y, exog, covariates, labels, names=plan.names, learn=False)
+        return in_sample.one_step(plan, arrays, data, state, key)
+
     def member(self, number: int) -> Self:
         """One model of a batch. A single model is every member of its own.
 
@@ -428,13 +472,20 @@ class Generative(Model):
     """A model that can also draw new series."""
 
     def sample(
-        self, key: Array, length: int, *, exog: SideInput = None, covariates: SideInput = None
+        self,
+        key: Array,
+        length: int,
+        *,
+        state: State | None = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
     ) -> tuple[Int[Array, "... rows"], Float[Array, "... rows channels"]]:
-        """Draw a new series.
+        """Draw a new series, or the rows that follow a state.
 
         Args:
             key: The random key.
             length: T, how many rows.
+            state: The `.state` of a result, whose rows these are to follow.
             exog: The regressors of those rows, (T, E), if the model has any.
             covariates: Their covariates, (T, C), if the model has any.
 
@@ -447,7 +498,7 @@ class Generative(Model):
             >>> regimes.shape, y.shape
             ((100,), (100, 1))
         """
-        return forecasting.sample(self, key, length, exog, covariates)
+        return forecasting.sample(self, key, length, exog, covariates, state)
 
 
 def _are_words(names: object) -> bool:

@@ -1,6 +1,6 @@
 """What the verbs and fits return."""
 
-from collections.abc import Callable
+import abc
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxhmm.backend.numerics import is_traced, to_float_array
+from jaxhmm.backend import traces, xla
+from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.core.distributions import Question
 from jaxhmm.core.parameters import Block, static
 from jaxhmm.inputs import frames, times
 from jaxhmm.inputs.frames import DataFrame
@@ -31,6 +33,13 @@ class State(Block):
     status: Int[Array, "..."]
     unresolved: Int[Array, "... channels"]
 
+    @property
+    def novelty(self) -> Array:
+        """P(no known class explains the last row), for `fit_gp`'s and `fit_labelled`'s models."""
+        if (found := getattr(self.belief, "novelty", None)) is None:
+            raise AttributeError("Only the models of `fit_gp` and `fit_labelled` track `novelty`.")
+        return found
+
 
 class Posterior(Block):
     """Regime probabilities for each row. A series that failed has NaN, and `regimes` of -1.
@@ -41,7 +50,8 @@ class Posterior(Block):
         log_predictive: Each row's term of it, (..., T): its log density given the rows before.
         status: A `Status` for each series.
         state: Where `filter`, `step` and `forecast` carry on from.
-        extras: More values for each row, which some engines give. They read as attributes.
+        extras: More values for each row, which some engines give, such as `novelty`, (T,). They
+            read as attributes.
         regime_names: The model's names for the regimes.
 
     Examples:
@@ -80,10 +90,7 @@ class Posterior(Block):
             like: The input, whose library and index the table takes. By default, pandas if it is
                 installed.
         """
-        if like is not None and len(like) != self.probs.shape[-2]:
-            raise InputError(
-                Option("like"), f" has {len(like)} rows, but the result has {self.probs.shape[-2]}."
-            )
+        _check_rows(like, self.probs.shape[-2])
         columns = regime_columns(self.probs, self.regime_names)
         return frames.write(columns, like, frames.index_of(like))
 
@@ -96,46 +103,104 @@ class Posterior(Block):
         return text + ")"
 
 
+class Source(eqx.Module):
+    """What answers a `Forecast`'s questions, once they are asked."""
+
+    @abc.abstractmethod
+    def answer(self, question: Question, levels: Any = None) -> Any:
+        """Moments (..., H, D), draws (..., n, H, D), or (*levels.shape, ..., H, D)."""
+
+    def summed(self) -> "Source":
+        """That of the running sums."""
+        raise ValueError(
+            "Each of these rows is forecast from its own past, so their sum is no forecast; "
+            "use `model.forecast(y, horizon).cumulative()`."
+        )
+
+
 class Forecast(Block):
-    """The distribution of the next H rows.
+    """The distribution of the next H rows or, from `one_step`, of each row given its past.
+
+    Quantiles and shortfalls are exact where a row is a mixture with a distribution function.
+    Elsewhere they come from `paths`.
 
     Args:
         probs: The regime probabilities, (..., H, K).
         mean: Each row's mean, (..., H, D); `None` if the model emits no values.
         variance: Each row's variance, likewise.
         status: A `Status` for each series.
-        simulate: What draws the paths for `quantiles`, once they are wanted.
+        source: What works out quantiles and paths, once they are wanted.
         columns: The model's names for the channels.
         regime_names: Its names for the regimes.
+        in_sample: Whether the rows are those of the input, as from `one_step`.
+
+    Examples:
+        >>> model = jh.HMM(jh.MarkovChain([[1.0]]), jh.Gaussian([0], 1))
+        >>> ahead = model.forecast([0.3], horizon=4)
+        >>> round(float(ahead.quantiles(0.01)[0, 0]), 3)
+        -2.326
+        >>> round(float(ahead.expected_shortfall(0.01)[0, 0]), 3)
+        -2.665
+        >>> round(float(ahead.cumulative().variance[-1, 0]))
+        4
     """
 
     probs: Float[Array, "... horizon regimes"]
     mean: Float[Array, "... horizon channels"] | None
     variance: Float[Array, "... horizon channels"] | None
     status: Int[Array, "..."]
-    simulate: Callable[[Array], Array]  # a pytree
+    source: Source
     columns: tuple[str, ...] | None = static(default=None)
     regime_names: tuple[str, ...] | None = static(default=None)
+    in_sample: bool = static(default=False)
+
+    def _answer(self, question: Question, q: ArrayLike | list[float] | None = None) -> Array:
+        self._check_emits()
+        return self.source.answer(question, None if q is None else read_levels(q))
+
+    def _check_emits(self) -> None:
+        if self.mean is None:
+            raise ValueError("This model emits no values, so it forecasts only `.probs`.")
 
     def quantiles(self, q: ArrayLike | list[float]) -> Float[Array, "levels ... horizon channels"]:
-        """Quantiles of each future row, by simulation: within 0.01 in probability.
+        """Each row's quantiles. Minus a low quantile of returns is their value at risk.
 
         Args:
             q: A level between 0 and 1, or several.
         """
-        if self.mean is None:
-            raise ValueError("This model emits no values, so it forecasts only `.probs`.")
-        levels = to_float_array(q)
-        if not is_traced(levels) and not np.all(np.abs(np.asarray(levels) - 0.5) <= 0.5):
-            raise InputError("Quantile levels lie between 0 and 1, but ", Option("q"), f" is {q}.")
-        found = jnp.moveaxis(self.simulate(levels.ravel()), -2, 0)
-        return found if levels.ndim else found[0]
+        return self._answer("quantiles", q)
+
+    def expected_shortfall(
+        self, q: ArrayLike | list[float]
+    ) -> Float[Array, "levels ... horizon channels"]:
+        """Each row's mean below its quantiles: that of the lowest share `q` of its outcomes.
+
+        Args:
+            q: A level between 0 and 1, or several.
+        """
+        return self._answer("shortfalls", q)
+
+    @property
+    def paths(self) -> Float[Array, "... paths horizon channels"]:
+        """65,536 simulated futures; from `one_step`, 4,096 independent draws of each row.
+
+        Each use draws them again, and gets the same ones.
+        """
+        return self._answer("draws")
+
+    def cumulative(self) -> "Forecast":
+        """The forecast of the running sums, such as the return over the next 1 to H days."""
+        self._check_emits()
+        source = self.source.summed()
+        mean, variance = _summed_moments(self.mean, self.variance, source.answer("moments")[1])
+        return self.replace(mean=mean, variance=variance, source=source)
 
     def to_frame(self, like: SeriesLike | None = None) -> DataFrame:
         """One series' forecast as a table, with a row for each step.
 
         Args:
-            like: The past rows, whose library the table takes. A regular pandas index is continued.
+            like: The past rows, whose library the table takes. A regular pandas index is
+                continued or, for the result of `one_step`, kept.
         """
         columns = regime_columns(self.probs, self.regime_names)
         if self.mean is not None and self.variance is not None:
@@ -143,11 +208,14 @@ class Forecast(Block):
             for channel, name in enumerate(self.columns or map(str, range(mean.shape[1]))):
                 columns |= {f"mean_{name}": mean[:, channel], f"sd_{name}": sd[:, channel]}
         index = frames.index_of(like)
-        future = None if index is None else times.continued(index, len(self.probs))
-        return frames.write(columns, like, future)
+        if self.in_sample:
+            _check_rows(like, len(self.probs))
+        elif index is not None:
+            index = times.continued(index, len(self.probs))
+        return frames.write(columns, like, index)
 
     def __repr__(self) -> str:
-        return Block.__repr__(self.replace(simulate=None))
+        return Block.__repr__(self.replace(source=None, in_sample=self.in_sample or None))
 
 
 class Fit(Block):
@@ -183,6 +251,29 @@ class Fit(Block):
     def __repr__(self) -> str:
         brief = Fit(self.model, self.log_likelihood, self.converged, notices=self.notices or None)  # type: ignore[arg-type]
         return Block.__repr__(brief)
+
+
+@traces.kept(0, lambda *_: xla.QUICKEST)
+def _summed_moments(mean: Array, variance: Array, simulated: Array) -> tuple[Array, Array]:
+    """Only the variance of a sum of several rows needs the paths."""
+    unbounded = jnp.cumsum(jnp.isinf(variance), -2) > 0
+    variance = simulated.at[..., 0, :].set(variance[..., 0, :])
+    return jnp.cumsum(mean, -2), jnp.where(unbounded, jnp.inf, variance)
+
+
+def read_levels(q: ArrayLike | list[float]) -> Any:
+    """Quantile levels as an array, on the host unless they are traced."""
+    if is_traced(q):
+        return jnp.asarray(q, float_dtype())
+    levels = np.asarray(q, float_dtype())
+    if not levels.size or not np.all(np.abs(levels - 0.5) <= 0.5):
+        raise InputError("Quantile levels lie between 0 and 1, but ", Option("q"), f" is {q}.")
+    return levels
+
+
+def _check_rows(like: SeriesLike | None, rows: int) -> None:
+    if like is not None and len(like) != rows:
+        raise InputError(Option("like"), f" has {len(like)} rows, but the result has {rows}.")
 
 
 def _most_probable(probs: Any) -> Any:

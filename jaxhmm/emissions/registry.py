@@ -18,6 +18,8 @@ FAMILIES = {
 
 VARIANTS = {
     ("form", "hamilton"): ("hamilton.HamiltonAutoregression", ("gaussian", "student")),
+    ("volatility", "garch"): ("recursive.garch.Garch", ("gaussian", "student", "skew_student")),
+    ("volatility", "gjr"): ("recursive.garch.Garch", ("gaussian", "student", "skew_student")),
 }
 """Values of other options that change the class, and the families that they go with."""
 

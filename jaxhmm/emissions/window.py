@@ -12,7 +12,7 @@ from jaxhmm.backend.numerics import total
 from jaxhmm.inputs.series import Rows
 
 # Stands in for a missing value. It is masked later, but must not make a gradient NaN, so it lies
-# where most laws have a finite density.
+# where most distributions have a finite density.
 FILLER = 0.5
 LARGEST_BLOCK = 2**18
 
@@ -25,6 +25,10 @@ class Window(NamedTuple):
     exog: Float[Array, "regressors rows"]
     observed: Bool[Array, "channels rows"]
     gaps: tuple[Array, Array] | None = None  # where `y` and `lags` were NaN
+    # For an emission with a state: the rows that lack no value and no regressor, and, where whole
+    # series lie end to end, the first row of each.
+    complete: Bool[Array, " rows"] | None = None
+    begins: Bool[Array, " rows"] | None = None
 
     @classmethod
     def masking(cls, y: Array, lags: Array, exog: Array) -> "Window":
@@ -50,6 +54,18 @@ class Window(NamedTuple):
         lags = [values[:, order - lag : order - lag + length] for lag in range(1, order + 1)]
         exog = jnp.zeros((0, length)) if rows.exog is None else rows.exog.T
         return cls.masking(rows.y.T, stack_or_empty(lags, rows.y.T), exog)
+
+    @classmethod
+    def for_recursion(cls, rows: Rows, history: Float[Array, "order channels"]) -> "Window":
+        """As `of`, with `complete`."""
+        given = rows.y if rows.exog is None else jnp.concatenate([rows.y, rows.exog], 1)
+        return cls.of(rows, history)._replace(complete=~jnp.isnan(given).any(1))
+
+    @property
+    def seen(self) -> Bool[Array, "channels rows"]:
+        """The values that are there, even in a row that carries no evidence."""
+        assert self.gaps is not None
+        return ~self.gaps[0]
 
     @property
     def usable(self) -> Bool[Array, " rows"]:

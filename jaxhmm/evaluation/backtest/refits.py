@@ -1,142 +1,163 @@
 """Each series' model, as it is fitted again and again on a moving window."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxhmm import metrics
-from jaxhmm.backend.numerics import (
-    where_flagged,
-)
+from jaxhmm.backend import traces, xla
+from jaxhmm.backend.numerics import float_dtype, where_flagged, widest_floats
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import simplex
+from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.unconstrained import parameters_of, with_parameters
-from jaxhmm.fitting.hmm.fit import fit_hmm
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.search import degeneracy
-from jaxhmm.inputs.series import Rows
+from jaxhmm.fitting.hmm import fit
+from jaxhmm.fitting.hmm.options import FitOptions
+from jaxhmm.fitting.hmm.search import waves
+from jaxhmm.fitting.hmm.search.degeneracy import COLLAPSED, THIN, UNDEFINED
+from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.inference.exact.model import HMM
+from jaxhmm.inputs.series import Data, Names, Rows
 
-TOGETHER = 32
 # A refit starts with no estimated probability below this many expected rows, or it could never
-# learn of a move that the earlier rows did not show.
+# learn of a transition that the earlier rows did not show.
 LEAST_ROWS = 0.1
 # How much log-likelihood a new search must gain to replace the model in use.
 WORTH_CHANGING = 0.1
-# The most that one row counts when a search is compared with the model in use.
+# The most that one row counts in that gain.
 LARGEST_GAIN = 10.0
-FAILED = degeneracy.COLLAPSED + 1
 
 
 class Span(NamedTuple):
-    """Some rows of each series, padded with blanks, and how many of them are real."""
+    """Some rows of each series, padded with missing ones, and how many of them are real."""
 
     rows: Rows
     lengths: np.ndarray
 
 
-class Models(NamedTuple):
-    """One fit for each series, on the host."""
+class Estimates(NamedTuple):
+    """One fit for each series, on the host, in the precision and the form of the search."""
 
     arrays: list[np.ndarray]
-    log_likelihood: np.ndarray
-    fault: np.ndarray  # as in `health`, or FAILED
-
-    @classmethod
-    def of(cls, arrays: list[Any], log_likelihood: Any, fault: Any, occupancy: Any) -> "Models":
-        occupancy, value = np.asarray(occupancy), np.asarray(log_likelihood)
-        fitted = np.isfinite(value) & (occupancy.sum(1) >= 2 * occupancy.shape[1] - 0.5)
-        return cls(list(map(np.asarray, arrays)), value, np.where(fitted, fault, FAILED))
+    grade: np.ndarray  # see `degeneracy`
+    constant: np.ndarray  # whether each channel has a regime with no noise
 
 
 class Refitter:
-    """Holds the models in use, from a first fit on `first`. `options` are `fit_hmm`'s."""
+    """Holds the models in use. The `first` rows settle their structure for good."""
 
-    def __init__(self, first: Span, options: dict[str, Any]) -> None:
-        fit = _fit(first, options)
-        self.plan, arrays = fit.model.plan()
-        self.models = Models.of(arrays, fit.log_likelihood, fit.grade, fit.occupancy)
-        self.renumbers = fit.spec.sort_by is not None
-        # Later rows must not change the structure that the first fit read off its own.
-        kept = {"switching", "fixed", "tied", "prior", "max_iter", "tol"} & options.keys()
-        self.kept = {"prior": Prior(0)} | {name: options[name] for name in kept}
-        self.kept["fixed"] = fit.spec.restrictions.fixed
-        self.options = self.kept | {"family": fit.model.member(0).emission}
-        self.options["initial"] = "stationary" if fit.model.chain.initial is None else "free"
+    def __init__(self, first: Span, options: FitOptions, names: Names) -> None:
+        self.names, self.may_search = names, options.start is None
+        with widest_floats():
+            template = options.template(Data([first.rows], False, names))
+        job, self.estimates = self._fitted(first, options, template, atoms=None)
+        # The fit may have wrapped the emission, for values that are much repeated.
+        self.plan, kept = job.spec.plan, job.spec.restrictions
+        self.template, self.renumbers = self.plan.model(job.arrays), job.spec.sort_by is not None
+        self.held = kept.entries(self.template.member(0)).held
+        self.options = options.changed(
+            switching=kept.switching, fixed=dict.fromkeys(kept.fixed), tied=kept.tied
+        )
 
     @property
     def usable(self) -> np.ndarray:
-        return self.models.fault < degeneracy.COLLAPSED
+        return self.estimates.grade < COLLAPSED
 
-    def filter(self, span: Span, models: Models | None = None) -> Any:
-        arrays = (models or self.models).arrays
-        return compiled.run(self.plan, compiled.filter_task, arrays, None, *span, None)
+    def model(self, arrays: list[np.ndarray]) -> HMM:
+        """A batch of models in the caller's precision, on the host."""
+        model, precision = self.plan.model(arrays), float_dtype()
+        model = model.replace(emission=model.emission.storable(precision), **self.names._asdict())
+        with np.errstate(over="ignore"):
+            return jax.tree.map(
+                lambda leaf: leaf.astype(precision) if isinstance(leaf, np.ndarray) else leaf, model
+            )
 
     def refit(self, training: Span, recent: Span, searching: np.ndarray) -> np.ndarray:
         """Climb from each model in use, and say which were replaced. A collapse replaces none.
 
         The `searching` series also climb from the best of many starts on the `recent` rows.
         """
-        found = self._climb(self.models.arrays, training)
-        sound = self._is_sound(found)
+        found = self._climb(self.estimates.arrays, training)
+        replaced = self._may_replace(found)
+        found = where_flagged(replaced, found, self.estimates)
         if searching.any():
-            rival = self._climb(_fit(recent, self.options).model.plan()[1], training)
-            better = rival.log_likelihood > found.log_likelihood + WORTH_CHANGING
-            better = np.where(_grade(rival) == _grade(found), better, _grade(rival) < _grade(found))
-            wins = searching & self._is_sound(rival) & better
-            if wins.any():
-                rival, improves = self._compared(rival, training)
-                wins &= improves | ~self.usable
-                found, sound = where_flagged(wins, rival, found), sound | wins
-        self.models = where_flagged(sound, found, self.models)
-        return sound
+            best = self._fitted(recent, self.options, self.template)[1]
+            rival = self._climb(best.arrays, training)
+            rival, gains = self._compared(rival, found, training)
+            better = np.where(rival.grade == found.grade, gains, rival.grade < found.grade)
+            wins = searching & self._may_replace(rival) & better
+            found, replaced = where_flagged(wins, rival, found), replaced | wins
+        self.estimates = found
+        return replaced
 
-    def _is_sound(self, found: Models) -> np.ndarray:
-        return (found.fault < degeneracy.COLLAPSED) & (_grade(found) <= _grade(self.models))
+    def _may_replace(self, found: Estimates) -> np.ndarray:
+        return (found.grade < COLLAPSED) & (found.grade <= self.estimates.grade)
 
-    def _climb(self, arrays: list[Any], training: Span) -> Models:
-        model = self.plan.model(arrays)
-        least, raised = LEAST_ROWS / training.lengths.max(), {}
+    def _fitted(
+        self, span: Span, options: FitOptions, model: HMM, atoms: bool | None = False
+    ) -> tuple[Job, Estimates]:
+        data = Data([span.rows], False, self.names)
+        with widest_floats():
+            job, repeated = fit.job_of(data, options, model)
+            if atoms is False:
+                # It is too late to give a much repeated value a probability of its own, so there
+                # is nothing to weigh a new regime on it against.
+                known = self.estimates.constant | ~self.usable[:, None]
+                known |= (repeated.resolution > 0) | repeated.levels
+                job = job._replace(given=job.given._replace(comparable=known & repeated.comparable))
+            job, outcome, _ = fit.reviewed(job, waves.solve(job), repeated, data, options, atoms)
+        # A regime that only the fit's own weak prior keeps alive has been lost.
+        lost = job.given.allows_thin & (options.prior is None)
+        grade = np.maximum(outcome.grade, THIN * lost)
+        enough = (outcome.n_rows >= 2 * job.spec.plan.sizes.regimes) & outcome.n_values.all(1)
+        grade = np.where(enough & outcome.storable, grade, UNDEFINED)
+        return job, Estimates(outcome.arrays, grade, outcome.constant.any(1))
+
+    def _climb(self, arrays: list[np.ndarray], training: Span) -> Estimates:
+        model, raised = self.plan.model(arrays), {}
         for path, (value, constraint, *_) in parameters_of(model).items():
-            if constraint is simplex and not any(path in name for name in self.kept["fixed"]):
-                value = np.where(value > 0, np.maximum(value, least), value)
-                raised[path] = value / value.sum(-1, keepdims=True)
-        fit = _fit(training, self.kept | {"start": with_parameters(model, raised)})
-        return Models.of(fit.model.plan()[1], fit.log_likelihood, fit.grade, fit.occupancy)
+            if constraint is simplex:
+                moving = (value > 0) & ~self.held.get(path, np.False_)
+                new = moving * np.maximum(value, LEAST_ROWS / training.lengths.max())
+                share = (moving * value).sum(-1, keepdims=True) / (
+                    new.sum(-1, keepdims=True) + 1e-300
+                )
+                raised[path] = np.where(moving, share * new, value)
+        start = with_parameters(model, raised)
+        options = self.options.changed(start=start, n_starts=None, sort_by=None)
+        return self._fitted(training, options, start)[1]
 
-    def _compared(self, rival: Models, training: Span) -> tuple[Models, np.ndarray]:
-        """`rival` numbered as the model in use is, and whether it predicts typical rows better.
+    def _compared(
+        self, rival: Estimates, own: Estimates, training: Span
+    ) -> tuple[Estimates, np.ndarray]:
+        """`rival` numbered as `own` is, and whether it predicts typical rows better.
 
         One outlier can give the highest likelihood to a model that says nothing of other rows.
         """
         real = np.arange(training.rows.y.shape[1]) < training.lengths[:, None]
-        old, new = self.filter(training), self.filter(training, rival)
-        gains = np.subtract(np.asarray(new.log_predictive), np.asarray(old.log_predictive))
-        improves = np.clip(gains, -LARGEST_GAIN, LARGEST_GAIN).sum(1, where=real) > 0
+        old, new = (filtered(self.model(each.arrays), training) for each in (own, rival))
+        with np.errstate(invalid="ignore"):
+            gains = np.subtract(np.asarray(new.log_predictive), np.asarray(old.log_predictive))
+        gains = np.clip(gains, -LARGEST_GAIN, LARGEST_GAIN).sum(1, where=real) > WORTH_CHANGING
         if not self.renumbers:
-            return rival, improves
+            return rival, gains
         regimes, numbers = self.plan.sizes.regimes, np.where(real, np.asarray(new.regimes), -1)
         order = np.asarray(metrics.best_relabelling(numbers, old, regimes))
         order = np.where(self.usable[:, None] & (order >= 0), order, np.arange(regimes))
-        arrays = _renumbered(self.plan, rival.arrays, order)
-        return rival._replace(arrays=list(map(np.asarray, arrays))), improves
+        with widest_floats():
+            arrays = jax.device_get(_renumbered(self.plan, rival.arrays, order))
+        return rival._replace(arrays=arrays), gains
 
 
-def _grade(models: Models) -> np.ndarray:
-    """A stuck channel is the data's doing, so it does not count against a fit."""
-    return np.maximum(models.fault, degeneracy.SOUND)
+def filtered(model: HMM, span: Span, state: State | None = None) -> Posterior:
+    plan, arrays = model.plan()
+    return compiled.run(plan, compiled.filter_task, arrays, state, *span, None)
 
 
-def _fit(span: Span, options: dict[str, Any]) -> Any:
-    # As lists, which `fit_hmm` pads, so that a new `min_train` seldom compiles.
-    inputs: Any = {name: list(a) for name, a in span.rows._asdict().items() if a is not None}
-    return fit_hmm(**inputs, **options, pool=False)
-
-
-@partial(jax.jit, static_argnums=0)
+@traces.kept(1, lambda *_: xla.QUICKEST)
 def _renumbered(plan: Plan, arrays: list[Array], order: Array) -> list[Array]:
     return jax.vmap(lambda own, order: plan.arrays_of(plan.model(own).renumbered(order)))(
         arrays, order

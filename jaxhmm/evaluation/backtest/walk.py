@@ -1,8 +1,10 @@
 """`walk_forward`: which rows each fit and each prediction may see."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack, overload
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -10,155 +12,217 @@ from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.backend.progress import progress
 from jaxhmm.core import status as checks
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.results import Posterior
+from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
-from jaxhmm.evaluation.backtest.refits import Refitter, Span
+from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered
+from jaxhmm.evaluation.backtest.result import Backtest, Refits
+from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
+from jaxhmm.fitting.hmm.options import FitOptions
 from jaxhmm.fitting.hmm.search import degeneracy
 from jaxhmm.inputs import series
-from jaxhmm.inputs.series import BLANK, Data, Names
+from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
 
-PADDING_STEP = 128
 
-
+@overload
 def walk_forward(
-    y: Any,
+    y: SeriesList,
     min_train: int = 500,
     refit_every: int = 20,
     window: int | None = None,
     *,
-    exog: Any = None,
-    covariates: Any = None,
-    labels: Any = None,
-    **fit_options: Any,
-) -> Any:
-    """The `Posterior` of each row from a model that was fitted on earlier rows only.
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
+    **fit_options: Unpack[FitKeywords],
+) -> list[Backtest]: ...
+@overload
+def walk_forward(
+    y: SeriesLike,
+    min_train: int = 500,
+    refit_every: int = 20,
+    window: int | None = None,
+    *,
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
+    **fit_options: Unpack[FitKeywords],
+) -> Backtest: ...
+def walk_forward(
+    y: SeriesLike | SeriesList,
+    min_train: int = 500,
+    refit_every: int = 20,
+    window: int | None = None,
+    *,
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
+    **fit_options: Unpack[FitKeywords],
+) -> Backtest | list[Backtest]:
+    """Filter and forecast each row with a model that was fitted on earlier rows only.
 
-    `fit_hmm(..., **fit_options)` is run on the first `min_train` rows, which get no estimate, and
-    again every `refit_every` rows, on all the rows so far or on the last `window` of them. Each
-    series has its own model. `.fitted_at` is the row before which each row's model was fitted.
+    Args:
+        y: A series, a batch or a list of series. Each series has its own model.
+        min_train: The rows of the first fit, which get no estimate. They settle the model's
+            structure, such as its family.
+        refit_every: How many rows each model predicts before it is fitted again.
+        window: The most rows of a fit. By default it takes all the rows so far.
+        exog: The regressors of each row.
+        covariates: What drives the transition into each row.
+        labels: Known regimes. A label is used only once its row is among the training rows.
+        **fit_options: Those of `fit_hmm`, such as `n_regimes` and `volatility`.
+
+    Returns:
+        A `Posterior` that also has `.forecast`, `.models` and `.fitted_at`, or one for each series
+        of a list.
+
+    Examples:
+        >>> live = jh.walk_forward(jh.datasets.us_gdp().growth, min_train=120, refit_every=40)
+        >>> len(live.models), live.forecast.quantiles(0.05).shape
+        (3, (202, 1))
     """
     check_count("min_train", min_train)
     check_count("refit_every", refit_every)
     if window is not None:
         check_count("window", window)
-    if fit_options.pop("pool", False):
-        raise ValueError("`walk_forward` fits each series by itself, so it takes no `pool=True`.")
-    names = getattr(fit_options.get("start"), "names", Names())
-    data = series.read(y, exog, covariates, labels, names=names)
+    options = options_for_each("walk_forward", fit_options)
+    data = series.read(y, exog, covariates, labels, names=options.names)
     if is_traced(data.parts):
-        raise ValueError("`walk_forward` cannot be traced; pass it the whole batch of series.")
-    if data.names.regime_names and fit_options.get("start") is None:
-        fit_options.setdefault("n_regimes", max(2, len(data.names.regime_names)))
+        raise InputError("`walk_forward` cannot be traced; pass it the whole batch of series.")
     walk = _Walk(data, min_train, refit_every, window)
     with progress("Refitting", walk.end - min_train) as report:
-        walk.run(fit_options, report)
-    return walk.results()
+        refitter = walk.run(options, report)
+    return walk.results(refitter)
 
 
 class _Walk:
     """The rows of all series, and their estimates so far."""
 
     def __init__(self, data: Data, min_train: int, refit_every: int, window: int | None) -> None:
-        self.data, self.first, self.step = data, min_train, refit_every
+        self.data, self.first = data, min_train
         self.rows, self.lengths = jax.tree.map(np.asarray, data.stacked())
         self.single = not data.is_list and data.parts[0].y.ndim == 2
         self.end = int(self.lengths.max())
-        self.window = min(window or self.end, self.end)
+        self.window, self.step = min(window or self.end, self.end), min(refit_every, self.end)
         if self.end <= min_train:
-            raise ValueError(
-                f"`min_train` is {min_train:,}, but `y` has only {self.end:,} rows; "
-                "lower it, to leave some rows to predict."
+            raise InputError(
+                Option("min_train"),
+                f" is {min_train:,}, but ",
+                Option("y"),
+                f" has only {self.end:,} rows; lower it, to leave some rows to predict.",
             )
         self.log_predictive = np.zeros(self.rows.y.shape[:2], float_dtype())
         self.fitted_at = np.full(self.rows.y.shape[:2], -1, np.int32)
         self.status = np.zeros(len(self.lengths), np.int32)
+        self.history: list[tuple[list[np.ndarray], State, Rows]] = []  # of each refit
         self.kept = self.refits = 0
 
-    def span(self, start: int, stop: int, size: int | None = None) -> Span:
-        """Rows `start` to `stop`, padded to `size`. Nothing after `stop` is in it."""
+    def training(self, start: int, stop: int, size: int, live: np.ndarray) -> Span:
+        """Rows `start` to `stop` of the `live` series, padded to `size`. No later row is in it."""
         rows = jax.tree.map(lambda array: array[:, start:stop], self.rows)
-        lengths = np.maximum(np.minimum(self.lengths, stop) - start, 1).astype(np.int32)
-        return Span(series.pad(rows, size or stop - start), lengths)
+        # The other inputs are padded with themselves, so that their centres and scales stay.
+        again = np.arange(size) % (stop - start)
+        exog, covariates = jax.tree.map(lambda array: array[:, again], rows[1:3])
+        rows = series.pad(
+            Rows(np.where(live[:, None, None], rows.y, np.nan), labels=rows.labels), size
+        )
+        lengths = np.full(len(live), stop - start, np.int32)
+        return Span(rows._replace(exog=exog, covariates=covariates), lengths)
 
-    def run(self, options: dict[str, Any], report: Any) -> None:
+    def run(self, options: FitOptions, report: Callable[[int], None]) -> Refitter:
         opening = min(self.first, self.window)
-        refitter = Refitter(self.span(self.first - opening, self.first), options)
+        # One size for every window, so that each program compiles once.
+        size = series.bucket(min(self.window, self.end - 1), series.FIT_REPEATS)
+        small = series.bucket(opening, series.FIT_REPEATS)
+        first = self.training(self.first - opening, self.first, small, self.lengths > self.first)
+        refitter = Refitter(first, options, self.data.names)
         sizes = refitter.plan.sizes
         if self.single:
-            checks.check_input(self.data.parts[0], sizes.regimes, sizes.log_table)
+            support = None if sizes.log_table else refitter.template.member(0).emission.support
+            checks.check_data(self.data, sizes.regimes, sizes.log_table, support)
         self.probs = np.full((*self.fitted_at.shape, sizes.regimes), np.nan, float_dtype())
-        # One size for every window, so that each pass compiles once.
-        size = -(-min(self.window + self.step, self.end) // PADDING_STEP) * PADDING_STEP
         fitted_at, searched_at = np.full((2, len(self.lengths)), self.first)
-        sound = refitter.usable
+        replaced = refitter.usable
         for now in range(self.first, self.end, self.step):
             report(now - self.first)
             start, live = max(0, now - self.window), (self.lengths > now) & (self.status == 0)
+            training = self.training(start, now, size, live)
             if now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
-                poor = ~sound | (refitter.models.fault >= degeneracy.THIN)
+                poor = ~replaced | (refitter.estimates.grade >= degeneracy.THIN)
                 wait = np.where(poor, opening // 4, np.minimum(searched_at, self.window))
-                searching = live & (now - searched_at >= wait) & (options.get("start") is None)
-                training, recent = self.span(start, now, size), self.span(now - opening, now)
-                sound = refitter.refit(training, recent, searching)
-                fitted_at[sound], searched_at[searching] = now, now
+                searching = live & (now - searched_at >= wait) & refitter.may_search
+                recent = self.training(now - opening, now, small, searching)
+                replaced = refitter.refit(training, recent, searching)
+                fitted_at[replaced], searched_at[searching] = now, now
                 self.refits += int(live.sum())
-                self.kept += int(np.sum(live & ~sound & refitter.usable))
-            self._predict(refitter, start, now, size, live & refitter.usable, fitted_at)
+                self.kept += int(np.sum(live & ~replaced & refitter.usable))
+            self._predict(refitter, training, now, live & refitter.usable, fitted_at)
+        return refitter
 
     def _predict(
-        self, refitter: Refitter, start: int, now: int, size: int, live: Any, fitted_at: Any
+        self, refitter: Refitter, training: Span, now: int, live: np.ndarray, fitted_at: np.ndarray
     ) -> None:
-        stop = min(now + self.step, self.end)
-        span = self.span(start, stop, size)
-        if span.rows.labels is not None:  # a row's own label is what is being predicted
-            known = np.where(np.arange(size) < now - start, span.rows.labels, BLANK.labels)
-            span = span._replace(rows=span.rows._replace(labels=known))
-        found, new = refitter.filter(span), np.s_[now - start : stop - start]
+        stop, model = min(now + self.step, self.end), refitter.model(refitter.estimates.arrays)
+        # With no labels: a row's own is what is being predicted.
+        block = jax.tree.map(lambda array: array[:, now:stop], self.rows._replace(labels=None))
+        block = series.pad(block, self.step)
+        past = filtered(model, training)
+        found = filtered(model, Span(block, np.full_like(self.lengths, self.step)), past.state)
         status, terms = np.asarray(found.status), np.asarray(found.log_predictive)
         if self.single and live[0] and status[0]:
-            row = start + int(np.argmin(np.isfinite(terms[0])))
-            raise ValueError(checks.explain(status[0], row))
+            self._raise(int(status[0]), past, terms[0], now, int(training.lengths[0]))
         # With no model yet, only a fault of the input counts.
-        self.status = np.maximum(
-            self.status, np.where(live | (status > Status.UNRESOLVED), status, 0)
-        )
-        self.probs[live, now:stop] = np.asarray(found.probs)[live, new]
-        self.log_predictive[live, now:stop] = terms[live, new]
+        faulty = (status > Status.UNRESOLVED) & (status != Status.INVALID_PARAMETERS)
+        self.status = np.where(self.status == 0, status * (live | faulty), self.status)
+        self.probs[live, now:stop] = np.asarray(found.probs)[live, : stop - now]
+        self.log_predictive[live, now:stop] = terms[live, : stop - now]
         self.fitted_at[live, now:stop] = fitted_at[live, None]
+        arrays = [_blanked(array, ~live) for array in refitter.estimates.arrays]
+        self.history.append((arrays, jax.device_get(past.state), block))
 
-    def results(self) -> Any:
+    def _raise(self, status: int, past: Posterior, terms: np.ndarray, now: int, rows: int) -> None:
+        terms = np.append(np.asarray(past.log_predictive)[0, :rows], terms)
+        row = now - rows + int(np.argmin(np.isfinite(terms)))
+        raise InputError(checks.explain(status, self.data.place(None, row)))
+
+    def results(self, refitter: Refitter) -> Backtest | list[Backtest]:
         never = (self.fitted_at < 0).all(1) & (self.status == 0)
         if self.single and never[0]:
-            raise ValueError(
-                f"No window of `y` can support {self.probs.shape[-1]} regimes: every fit collapsed "
-                "or had too few rows. `fit_hmm` on the same rows says more."
+            raise InputError(
+                "No window of ",
+                Option("y"),
+                f" can support {self.probs.shape[-1]} regimes: every fit collapsed or had too few "
+                "rows. A fit of the same rows says more.",
             )
         if self.kept:
-            warnings.warn(
-                f"{self.kept:,} of {self.refits:,} refits collapsed or lost a regime, so the model "
-                "before each stayed in use; `.fitted_at` shows where.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            text = f"{self.kept:,} of {self.refits:,} refits collapsed or lost a regime, so the "
+            text += "model before each stayed in use; `fitted_at` shows where."
+            warnings.warn(Message(text), RuntimeWarning, stacklevel=3)
         status = np.where(never, Status.UNDEFINED, self.status).astype(np.int32)
         failed = status != 0
         self.probs[failed], self.log_predictive[failed], self.fitted_at[failed] = np.nan, np.nan, -1
         total = self.log_predictive.sum(1, dtype=float).astype(float_dtype())
         total[status == Status.IMPOSSIBLE] = -np.inf
+        arrays, states, blocks = jax.tree.map(lambda *each: np.stack(each, 1), *self.history)
+        models = refitter.model([_blanked(array, failed) for array in arrays])
+        refits, rest = eqx.partition(Refits(models, states, blocks, self.first), eqx.is_array)
 
-        def posterior(by_row: Any, by_series: Any) -> Posterior:
-            probs, terms, fitted_at = map(by_row, (self.probs, self.log_predictive, self.fitted_at))
-            extras, names = {"fitted_at": fitted_at}, self.data.names.regime_names
-            return Posterior(probs, by_series(total), terms, by_series(status), None, extras, names)
+        def backtest(pick: Callable, place: Callable, length: int) -> Backtest:
+            per_row = (self.probs, self.log_predictive, self.fitted_at)
+            probs, terms, fitted_at = (place(pick(array[:, :length])) for array in per_row)
+            return Backtest(
+                *(probs, place(pick(total)), terms, place(pick(status)), None),
+                *({"fitted_at": fitted_at}, self.data.names.regime_names),
+                refits=eqx.combine(jax.tree.map(pick, refits), rest),
+            )
 
         if self.data.is_list:
-            return [
-                posterior(lambda a, i=i, n=length: a[i, :n], lambda a, i=i: a[i])
-                for i, length in enumerate(self.lengths)
-            ]
+            each = enumerate(self.lengths)
+            return [backtest(lambda a, i=i: a[i], lambda a: a, length) for i, length in each]
+        batch = self.data.parts[0].y.shape[:-2]
+        return backtest(lambda a: a.reshape(batch + a.shape[1:]), jax.device_put, self.end)
 
-        def shaped(array: np.ndarray) -> Any:
-            return jax.device_put(array.reshape(self.data.parts[0].y.shape[:-2] + array.shape[1:]))
 
-        return posterior(shaped, shaped)
+def _blanked(array: np.ndarray, series: np.ndarray) -> Any:
+    return np.where(series, np.nan, array.T).T if array.dtype.kind == "f" else array

@@ -1,7 +1,7 @@
 """The exact engine: a chain and an emission, filtered by summing over their hidden states."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,16 +13,21 @@ from jaxhmm.backend.numerics import float_dtype, larger, matmul, safe_log, total
 from jaxhmm.chains.base import Chain
 from jaxhmm.chains.graphs import Graph, Paths
 from jaxhmm.chains.markov import MarkovChain
-from jaxhmm.core.engine import Engine, Estimate, Length
+from jaxhmm.core.distributions import Ask
+from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Gaussian
-from jaxhmm.emissions.window import history_after, pushed
-from jaxhmm.inference.exact import gradient, simulation
+from jaxhmm.emissions.recursive.base import RecursiveEmission, StateAsExog
+from jaxhmm.emissions.window import Window, history_after, pushed
+from jaxhmm.inference import predictive
+from jaxhmm.inference.exact import gradient
+from jaxhmm.inference.exact.chain_ahead import ChainAhead, rows_at
 from jaxhmm.inference.exact.forward_backward import outputs, solve
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
+from jaxhmm.inference.exact.simulation import Past, Simulation
 from jaxhmm.inputs.series import Rows
 
 
@@ -30,6 +35,7 @@ class ExactBelief(Block):
     log_probs: Float[Array, " states"]  # of the last row's hidden state; before any, of row 0's
     started: Bool[Array, ""]
     history: Float[Array, "order channels"]  # the last rows, newest first
+    recursion: Array | None = None  # a recursive emission's state, for the next row
 
 
 class ExactEngine(Engine):
@@ -68,29 +74,57 @@ class ExactEngine(Engine):
         return jnp.where(belief.started, moved, first)
 
     def problem(self, belief: ExactBelief, rows: Rows, length: Length) -> Problem:
-        log_prior = self.log_prior(belief, jax.tree.map(lambda array: array[0], rows))
-        return Problem(self.chain, self.emission, rows, belief.history, log_prior, length)
+        """In it, a recursive emission has become a stateless one with more regressors."""
+        return self._posed(belief, rows, length)[0]
+
+    def _stateless(self, belief: ExactBelief) -> Emission:
+        if belief.recursion is None:
+            return self.emission
+        return StateAsExog(self.emission, belief.recursion.shape)  # type: ignore[arg-type]
+
+    def _posed(
+        self, belief: ExactBelief, rows: Rows, length: Length | int
+    ) -> tuple[Problem, Rows, Array | None]:
+        """The problem; its rows, with a first one that adds no evidence left whole; and the
+        emission's state after them."""
+        emission, state, scored = self.emission, belief.recursion, rows
+        if isinstance(emission, RecursiveEmission) and state is not None:
+            states = state[None]
+            if len(rows.y) > 1:
+                window = Window.for_recursion(rows, belief.history)
+                states = jnp.moveaxis(emission._states(state, window), -1, 0)
+            after = emission._after(states[length - 1], rows_at(rows, length - 1))
+            state = jnp.where(length > 0, after, state)
+            scored = rows = rows._replace(exog=StateAsExog.joined(rows.exog, states, 1))
+            if emission.conditions_on_first_row:
+                counts = belief.started | (jnp.arange(len(rows.y)) > 0)
+                scored = rows._replace(exog=jnp.where(counts[:, None], rows.exog, jnp.nan))
+        given = belief.history, self.log_prior(belief, rows_at(rows, 0)), jnp.asarray(length)
+        return Problem(self.chain, self._stateless(belief), scored, *given), rows, state
 
     def init(self, key: Array | None = None) -> ExactBelief:
         unknown = jnp.zeros(self.graph.states, float_dtype())
         log_probs = unknown if self.chain.n_covariates else self._log_initial(None)
-        return ExactBelief(log_probs, jnp.zeros((), bool), self.emission.blank_history())
+        emission = self.emission
+        state = emission._first_state() if isinstance(emission, RecursiveEmission) else None
+        return ExactBelief(log_probs, jnp.zeros((), bool), emission.blank_history(), state)
 
     def step(self, belief: ExactBelief, row: Rows) -> tuple[ExactBelief, Estimate]:
         graph, rows = self.graph, jax.tree.map(lambda array: array[None], row)
-        table = graph.to_states(self.emission.log_evidence(rows, belief.history)[0][0])
+        problem, _, state = self._posed(belief, rows, 1)
+        table = graph.to_states(problem.emission.log_evidence(problem.rows, belief.history)[0][0])
         table = jnp.where(graph.to_states(row.allowed(graph.regimes)), table, -np.inf)
         logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
-        log_probs, norm = logs.absorb(self.log_prior(belief, row), logs.divide(table, peak))
-        after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y))
+        log_probs, norm = logs.absorb(problem.log_prior, logs.divide(table, peak))
+        after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y), state)
         term = outputs.zero_where(outputs.is_blank(table), norm + peak)
         return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), term)
 
     def _run(self, probs: str, belief: ExactBelief, rows: Rows, length: Length) -> tuple:
-        request = self.request(probs, "terms", "final")
-        found = solve.infer(request, self.problem(belief, rows, length))
+        problem, _, state = self._posed(belief, rows, length)
+        found = solve.infer(self.request(probs, "terms", "final"), problem)
         history = history_after(belief.history, rows.y, length)
-        after = ExactBelief(found["final"], jnp.ones((), bool), history)
+        after = ExactBelief(found["final"], jnp.ones((), bool), history, state)
         return after, Estimate(found[probs], found["terms"])
 
     def filter(self, belief: ExactBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
@@ -118,19 +152,67 @@ class ExactEngine(Engine):
     def noise(self) -> Array | None:
         return self.emission.noise()
 
-    def _simulation(self, belief: ExactBelief, future: Rows) -> simulation.Simulation:
-        log_first = self.step(belief, jax.tree.map(lambda array: array[0], future))[0].log_probs
-        return simulation.Simulation(
-            self.emission, self.graph, self.log_transitions, log_first, future
+    def log_predicted(self, problem: Problem) -> tuple[Array, Float[Array, "rows states"]]:
+        """Each row's log density, and its hidden state's distribution, given the rows before."""
+        found = solve.infer(self.request("log_states", "terms"), problem)
+        logs, covariates = LogSemiring(self.graph), problem.rows.covariates
+        into = log_transitions_of(
+            self.chain, logs, None if covariates is None else covariates[1:].T
         )
+        later = logs.push(found["log_states"][:-1].T, into).T
+        return found["terms"], jnp.concatenate([problem.log_prior[None], later])
+
+    def one_step(
+        self, belief: ExactBelief, rows: Rows, length: Length, key: Array, ask: Ask
+    ) -> tuple[Estimate, Any]:
+        problem, rows, _ = self._posed(belief, rows, length)
+        terms, logs = self.log_predicted(problem)
+        probs = self.graph.to_regimes(jnp.exp(logs).T, total).T
+        each = jnp.exp(logs) if self.emission.memory else probs
+        found = predictive.each_row(problem.emission, each, rows, belief.history, key, ask)
+        return Estimate(probs, terms), found
+
+    def with_gap(self, belief: ExactBelief, gap: Rows) -> "GapBelief":
+        return GapBelief(belief, gap)
+
+    def _simulation(self, belief: "ExactBelief | GapBelief", future: Rows) -> Simulation:
+        rows = future
+        if isinstance(belief, GapBelief):
+            belief, rows = belief.before, jax.tree.map(_joined, belief.gap, future)
+        log_first = self.step(belief, rows_at(rows, 0))[0].log_probs
+        chain = ChainAhead(self.graph, self.log_transitions)
+        past, gap = Past(belief.history, belief.recursion), len(rows.y) - len(future.y)
+        return Simulation(self._stateless(belief), chain, log_first, past, rows, gap)
 
     def sample(self, key: Array, future: Rows) -> tuple[Array, Array]:
-        return self._simulation(self.init(), future).sample(key)
+        return self._simulation(self.init(), future).sample(key, False)
+
+    def sample_from(self, belief: ExactBelief, key: Array, future: Rows) -> tuple[Array, Array]:
+        return self._simulation(belief, future).sample(key, belief.started)
 
     def simulate(
-        self, belief: ExactBelief, future: Rows, key: Array, summarise: Callable[[Array], Any]
+        self,
+        belief: ExactBelief,
+        future: Rows,
+        key: Array,
+        summarise: Callable[[Array], Any],
+        count: int = FORECAST_PATHS,
     ) -> tuple[Array, Any]:
-        return self._simulation(belief, future).simulate(key, belief.history, summarise)
+        return self._simulation(belief, future).simulate(key, summarise, count)
+
+    def ahead(self, belief: ExactBelief, future: Rows, key: Array, ask: Ask) -> Any:
+        return self._simulation(belief, future).ahead(key, ask)
 
     def moments(self, belief: ExactBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
-        return self._simulation(belief, future).moments(key, belief.history)
+        return self._simulation(belief, future).moments(key) or super().moments(belief, future, key)
+
+
+class GapBelief(NamedTuple):
+    """What only a forecast can start from."""
+
+    before: ExactBelief
+    gap: Rows
+
+
+def _joined(*arrays: Array) -> Array:
+    return jnp.concatenate(arrays)

@@ -1,5 +1,6 @@
 """A smoother for streams: each answer waits for a fixed number of later rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +10,8 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import total
 from jaxhmm.core.compiled import Sizes
-from jaxhmm.core.engine import Engine, Estimate, Length
+from jaxhmm.core.distributions import Ask
+from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, check_count, static
 from jaxhmm.emissions.window import pushed
@@ -20,7 +22,7 @@ from jaxhmm.inputs.series import Rows
 
 class LaggedBelief(Block):
     now: ExactBelief
-    log_laws: Float[Array, "lag states"]  # filtered, of the rows before, newest first
+    log_filtered: Float[Array, "lag states"]  # filtered, of the rows before, newest first
     covariates: Float[Array, "lag covariates"]  # those of the transitions out of these rows
     waiting: Array  # how many of them are real
 
@@ -31,15 +33,15 @@ class LaggedEngine(Engine):
 
     def init(self, key: Array) -> LaggedBelief:
         now = self.exact.init(key)
-        log_laws = jnp.zeros((self.lag, len(now.log_probs)))
+        log_filtered = jnp.zeros((self.lag, len(now.log_probs)))
         covariates = jnp.zeros((self.lag, self.exact.chain.n_covariates))
-        return LaggedBelief(now, log_laws, covariates, jnp.zeros((), jnp.int32))
+        return LaggedBelief(now, log_filtered, covariates, jnp.zeros((), jnp.int32))
 
     def step(self, belief: LaggedBelief, row: Rows) -> tuple[LaggedBelief, Estimate]:
         logs = LogSemiring(self.exact.graph)
         now, estimate = self.exact.step(belief.now, row)
         given = jnp.zeros(0) if row.covariates is None else row.covariates
-        log_laws = pushed(belief.log_laws, belief.now.log_probs)
+        log_filtered = pushed(belief.log_filtered, belief.now.log_probs)
         covariates = pushed(belief.covariates, given)
         waiting = jnp.minimum(belief.waiting + belief.now.started, self.lag)
 
@@ -50,10 +52,10 @@ class LaggedEngine(Engine):
             earlier = logs.look_back(later, item[0][:, None], transitions, False)
             return jnp.where(item[2], earlier, later), None
 
-        items = (log_laws, covariates, jnp.arange(self.lag) < waiting)
+        items = (log_filtered, covariates, jnp.arange(self.lag) < waiting)
         smoothed = jax.lax.scan(look_back, now.log_probs[:, None], items)[0][:, 0]
         probs = logs.graph.to_regimes(jnp.exp(smoothed), total)
-        return LaggedBelief(now, log_laws, covariates, waiting), estimate._replace(probs=probs)
+        return LaggedBelief(now, log_filtered, covariates, waiting), estimate._replace(probs=probs)
 
     def smooth(self, belief: LaggedBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
         return None, self.exact.smooth(belief.now, rows, length)[1]
@@ -64,12 +66,35 @@ class LaggedEngine(Engine):
     def moments(self, belief: LaggedBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
         return self.exact.moments(belief.now, future, key)
 
-    def simulate(self, belief: LaggedBelief, future: Rows, key: Array, summarise: Any) -> tuple:
-        return self.exact.simulate(belief.now, future, key, summarise)
+    def with_gap(self, belief: LaggedBelief, gap: Rows) -> LaggedBelief:
+        return belief.replace(now=self.exact.with_gap(belief.now, gap))
+
+    def simulate(
+        self,
+        belief: LaggedBelief,
+        future: Rows,
+        key: Array,
+        summarise: Callable[[Array], Any],
+        count: int = FORECAST_PATHS,
+    ) -> tuple[Array, Any]:
+        return self.exact.simulate(belief.now, future, key, summarise, count)
+
+    def ahead(self, belief: LaggedBelief, future: Rows, key: Array, ask: Ask) -> Any:
+        return self.exact.ahead(belief.now, future, key, ask)
+
+    def one_step(
+        self, belief: LaggedBelief, rows: Rows, length: Length, key: Array, ask: Ask
+    ) -> tuple[Estimate, Any]:
+        return self.exact.one_step(belief.now, rows, length, key, ask)
 
 
 class FixedLag(Model):
-    """After row t, `step` and `filter` give the probabilities of row t - lag (at first, row 0)."""
+    """After row t, `step` and `filter` give the probabilities of row t - lag (at first, row 0).
+
+    Args:
+        model: An `HMM`.
+        lag: How many later rows each answer waits for.
+    """
 
     model: Any
     lag: int = static()

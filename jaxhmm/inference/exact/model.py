@@ -1,29 +1,52 @@
 """A Markov-switching model: any chain with any emission."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxhmm.backend.numerics import is_traced
-from jaxhmm.chains.base import Chain
+from jaxhmm.backend import traces, xla
+from jaxhmm.backend.numerics import cast_floats, is_traced
+from jaxhmm.chains.base import Chain, reachable
 from jaxhmm.chains.durations import DurationChain
 from jaxhmm.chains.markov import MarkovChain
-from jaxhmm.core.compiled import Sizes
-from jaxhmm.core.model import Generative
+from jaxhmm.core import compiled, forecasting
+from jaxhmm.core.compiled import Plan, Sizes
+from jaxhmm.core.model import Generative, States
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.results import Posterior
+from jaxhmm.core.results import Posterior, State
 from jaxhmm.emissions.base import Emission
-from jaxhmm.inference.exact import decoding
+from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.inference.exact import autoregression, decoding
+from jaxhmm.inference.exact.chain_ahead import ChainAhead
 from jaxhmm.inference.exact.engine import ExactEngine
 from jaxhmm.inference.exact.fixed_lag import FixedLag
 from jaxhmm.inference.exact.forward_backward.semirings import smallest_scaled_transition
 from jaxhmm.inference.exact.forward_backward.solve import Mixing
+from jaxhmm.inputs.series import Rows, SeriesLike, SeriesList, SideInput
+
+
+class SideInputs(TypedDict, total=False):
+    """The keywords of the exact engine's own verbs, for their overloads."""
+
+    exog: SideInput
+    covariates: SideInput
+    labels: SideInput
 
 
 class HMM(Generative):
-    """A hidden Markov model, filtered and smoothed exactly."""
+    """A hidden Markov model, filtered and smoothed exactly.
+
+    Args:
+        chain: How the regimes follow one another, such as a `MarkovChain`.
+        emission: The distribution of a row in each regime, such as a `Gaussian`.
+
+    Examples:
+        >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
+        >>> model.smooth([0.2, 3.8, 4.1]).regimes.tolist()
+        [0, 1, 1]
+    """
 
     chain: Any
     emission: Any
@@ -64,17 +87,26 @@ class HMM(Generative):
         transition = np.asarray(self.chain.transition)
         if transition.min() >= smallest_scaled_transition(np.float32):
             return "dense"
-        # A chain forgets if some power of it has no zeros; (K - 1)^2 + 1 is high enough (Wielandt).
-        reach = transition != 0
-        for _ in range(2 * transition.shape[-1].bit_length()):
-            reach = reach @ reach
-        return "sparse" if reach.all() else "never"
+        # A chain forgets if some power of it has no zeros.
+        return "sparse" if reachable(transition != 0).all() else "never"
 
     def engine(self, hint: Mixing) -> ExactEngine:
         return ExactEngine(self.chain, self.emission, hint)
 
-    def renumbered(self, order: Any) -> "HMM":
-        """The same model, in which new regime k is old regime `order[k]`."""
+    def refreshed(self) -> "HMM":
+        def refreshed(emission: Emission) -> Emission:
+            return emission.refreshed()
+
+        for _ in self.batch_shape:
+            refreshed = eqx.filter_vmap(refreshed)
+        return self.replace(emission=refreshed(self.emission))
+
+    def renumbered(self, order: ArrayLike | list[int]) -> "HMM":
+        """The same model with its regimes in another order.
+
+        Args:
+            order: New regime k is old regime `order[k]`.
+        """
         names = self.regime_names
         if not is_traced(order):
             order = np.asarray(order)
@@ -92,32 +124,252 @@ class HMM(Generative):
         return permute(self).replace(regime_names=names)
 
     def fixed_lag(self, lag: int) -> FixedLag:
-        """A model whose `step` and `filter` answer for `lag` rows back, given all rows so far."""
+        """A model whose `step` and `filter` answer for an earlier row, given all rows so far.
+
+        Args:
+            lag: How many rows back.
+        """
         return FixedLag(self, lag, **self.names._asdict())
 
-    def viterbi(self, y: Any, **inputs: Any) -> Any:
-        """The most probable path of regimes, (T,). With durations or Hamilton's form, too."""
-        return self.apply(decoding.best_path, y, pick=_values, **inputs)
+    @overload
+    def viterbi(
+        self, y: SeriesList, *, state: States = None, **inputs: Unpack[SideInputs]
+    ) -> list[Array]: ...
+    @overload
+    def viterbi(
+        self, y: SeriesLike, *, state: State | None = None, **inputs: Unpack[SideInputs]
+    ) -> Array: ...
+    def viterbi(
+        self,
+        y: SeriesLike | SeriesList,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+    ) -> Array | list[Array]:
+        """The most probable path of regimes, with durations or Hamilton's form too.
 
-    def sample_paths(self, key: Array, y: Any, n: int, **inputs: Any) -> Any:
-        """`n` paths of regimes drawn from their posterior, (n, T)."""
+        Args:
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C).
+            labels: Known regimes, (T,).
+
+        Returns:
+            Each row's regime, (T,).
+
+        Examples:
+            >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
+            >>> model.viterbi([0.2, 2.1, 0.3, 4.1, 3.9]).tolist()
+            [0, 0, 0, 1, 1]
+        """
+        inputs: SideInputs = {"exog": exog, "covariates": covariates, "labels": labels}
+        return self.apply(decoding.best_path, y, pick=_values, state=state, **inputs)
+
+    @overload
+    def sample_paths(
+        self,
+        key: Array,
+        y: SeriesList,
+        n: int,
+        *,
+        state: States = None,
+        **inputs: Unpack[SideInputs],
+    ) -> list[Array]: ...
+    @overload
+    def sample_paths(
+        self,
+        key: Array,
+        y: SeriesLike,
+        n: int,
+        *,
+        state: State | None = None,
+        **inputs: Unpack[SideInputs],
+    ) -> Array: ...
+    def sample_paths(
+        self,
+        key: Array,
+        y: SeriesLike | SeriesList,
+        n: int,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+    ) -> Array | list[Array]:
+        """Paths of regimes, drawn from their posterior.
+
+        Args:
+            key: The random key.
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            n: How many paths.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C).
+            labels: Known regimes, (T,).
+
+        Returns:
+            The paths, (n, T).
+        """
+        inputs: SideInputs = {"exog": exog, "covariates": covariates, "labels": labels}
         task = decoding.DrawnPaths(check_count("n", n))
-        return self.apply(task, y, pick=lambda result: result.values.mT, key=key, **inputs)
-
-    def pairwise(self, y: Any, **inputs: Any) -> Any:
-        """(T - 1, K, K): entry [t, i, j] is P(regime i at row t, j at row t + 1 | all rows)."""
         return self.apply(
-            decoding.pairs, y, pick=lambda result: result.values[..., :-1, :, :], **inputs
+            task, y, pick=lambda found: found.values.mT, state=state, key=key, **inputs
         )
 
-    def predicted(self, y: Any, **inputs: Any) -> Any:
-        """(T, K): each row's regime probabilities given only the rows before it."""
-        return self.apply(decoding.predicted, y, pick=_values, **inputs)
+    @overload
+    def pairwise(
+        self, y: SeriesList, *, state: States = None, **inputs: Unpack[SideInputs]
+    ) -> list[Array]: ...
+    @overload
+    def pairwise(
+        self, y: SeriesLike, *, state: State | None = None, **inputs: Unpack[SideInputs]
+    ) -> Array: ...
+    def pairwise(
+        self,
+        y: SeriesLike | SeriesList,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+    ) -> Array | list[Array]:
+        """The joint probabilities of each row's regime and the next row's, given all rows.
 
-    def residuals(self, y: Any, **inputs: Any) -> Any:
-        """(T, D) one-step pseudo-residuals: standard normal under the model; NaN if missing."""
-        return self.apply(decoding.residuals, y, pick=_values, **inputs)
+        Args:
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C).
+            labels: Known regimes, (T,).
+
+        Returns:
+            (T - 1, K, K): entry [t, i, j] is of regime i at row t and j at row t + 1.
+        """
+        inputs: SideInputs = {"exog": exog, "covariates": covariates, "labels": labels}
+        return self.apply(decoding.pairs, y, pick=_but_last, state=state, **inputs)
+
+    @overload
+    def predicted(
+        self, y: SeriesList, *, state: States = None, **inputs: Unpack[SideInputs]
+    ) -> list[Array]: ...
+    @overload
+    def predicted(
+        self, y: SeriesLike, *, state: State | None = None, **inputs: Unpack[SideInputs]
+    ) -> Array: ...
+    def predicted(
+        self,
+        y: SeriesLike | SeriesList,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+    ) -> Array | list[Array]:
+        """Each row's regime probabilities, given only the rows before it.
+
+        Args:
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C).
+            labels: Known regimes, (T,).
+
+        Returns:
+            The probabilities, (T, K).
+        """
+        inputs: SideInputs = {"exog": exog, "covariates": covariates, "labels": labels}
+        return self.apply(decoding.predicted, y, pick=_values, state=state, **inputs)
+
+    @overload
+    def residuals(
+        self, y: SeriesList, *, state: States = None, **inputs: Unpack[SideInputs]
+    ) -> list[Array]: ...
+    @overload
+    def residuals(
+        self, y: SeriesLike, *, state: State | None = None, **inputs: Unpack[SideInputs]
+    ) -> Array: ...
+    def residuals(
+        self,
+        y: SeriesLike | SeriesList,
+        *,
+        state: States = None,
+        exog: SideInput = None,
+        covariates: SideInput = None,
+        labels: SideInput = None,
+    ) -> Array | list[Array]:
+        """One-step pseudo-residuals, which are standard normal under the model.
+
+        Args:
+            y: A series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+            state: The `.state` of an earlier result, whose rows came before these.
+            exog: The emission's regressors, (T, E).
+            covariates: The drivers of the transitions, (T, C).
+            labels: Known regimes, (T,).
+
+        Returns:
+            The residuals, (T, D); NaN where a value adds no evidence.
+        """
+        inputs: SideInputs = {"exog": exog, "covariates": covariates, "labels": labels}
+        return self.apply(decoding.residuals, y, pick=_values, state=state, **inputs)
+
+    def impulse_responses(
+        self, horizon: int, *, orthogonal: bool = False, covariates: SideInput = None
+    ) -> Float[Array, "... regimes horizon channels channels"]:
+        """How a shock to an autoregression is expected to pass on, over the switches that follow.
+
+        Args:
+            horizon: H, how many rows, with the shock's own as the first.
+            orthogonal: Whether the shocks are uncorrelated and of one standard deviation, by the
+                Cholesky factor of the starting regime's noise. By default each is of size 1, in
+                one channel.
+            covariates: The drivers of the transitions into those rows, (H, C), if there are any.
+
+        Returns:
+            (K, H, D, D): entry [k, h, i, j] is the response of channel i, h rows after a shock to
+            channel j in regime k (Ehrmann, Ellison and Valla 2003, with switches allowed).
+
+        Examples:
+            >>> emission = jh.Autoregression([0, 0], ar=[[0.5], [1.0]], sd=1)
+            >>> model = jh.HMM(jh.MarkovChain([[0.5, 0.5], [0.5, 0.5]]), emission)
+            >>> model.impulse_responses(3)[0, :, 0, 0].tolist()
+            [1.0, 0.75, 0.5625]
+        """
+        plan, arrays = self.plan()
+        if not isinstance(self.emission, LinearEmission):
+            raise ValueError(
+                "Impulse responses need an autoregression, "
+                f"but the emission is a {type(self.emission).__name__}."
+            )
+        horizon = check_count("horizon", horizon)
+        exog = np.zeros((horizon, plan.sizes.exog)) if plan.sizes.exog else None
+        rows = forecasting.future_rows(plan, horizon, exog, covariates)
+        return _responses(plan, bool(orthogonal), arrays, rows)
 
 
-def _values(result: Posterior) -> Any:
+@traces.kept(2, lambda *_: xla.QUICKEST)
+def _responses(plan: Plan, orthogonal: bool, arrays: list[Array], rows: Rows) -> Array:
+    def one(arrays: list[Array], rows: Rows) -> Array:
+        model = plan.model(cast_floats(arrays))
+        # In Hamilton's form a shock passes on through the current regime's lags alone.
+        chain, graph = model.chain, model.chain.graph()
+
+        def log_transitions(row: Rows) -> Array:
+            return chain.log_transitions(
+                None if row.covariates is None else row.covariates[:, None]
+            )
+
+        ahead, form = ChainAhead(graph, log_transitions), model.emission.own_form()
+        return autoregression.responses(form, ahead, compiled.as_floats(rows), orthogonal)
+
+    return compiled.over_batch(one, [arrays, rows], [plan.batch_shape, rows.y.shape[:-2]])
+
+
+def _values(result: Posterior) -> Array:
     return result.values
+
+
+def _but_last(result: Posterior) -> Array:
+    return result.values[..., :-1, :, :]

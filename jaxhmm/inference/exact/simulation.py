@@ -7,187 +7,198 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.backend.numerics import einsum, matmul, total
-from jaxhmm.chains.graphs import Graph
+from jaxhmm.backend.numerics import matmul
+from jaxhmm.core.distributions import Ask, Draws, asking
 from jaxhmm.core.engine import FORECAST_PATHS
-from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.base import Emission, one_row
 from jaxhmm.emissions.linear.emission import LinearEmission
-from jaxhmm.emissions.linear.form import Linear
+from jaxhmm.emissions.recursive.base import StateAsExog
 from jaxhmm.emissions.window import pushed
+from jaxhmm.inference import partial_rows, predictive
+from jaxhmm.inference.exact.autoregression import LinearForecast, companion
+from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, next_rows, over_rows, rows_at
 from jaxhmm.inference.exact.forward_backward.paths import draw_index, follow
 from jaxhmm.inputs.series import Rows
 
 
+class Past(NamedTuple):
+    """What a row depends on, beside its regime."""
+
+    history: Float[Array, "order channels"]
+    recursion: Array | None  # the state of a recursive emission
+
+
 class Simulation(NamedTuple):
-    """A model about to make the rows of `future`. `log_first` is of the first hidden state."""
+    """A model about to make `rows`, the first `gap` of which are past and have some values."""
 
     emission: Emission
-    graph: Graph
-    log_transitions: Callable[[Rows], Array]
-    log_first: Float[Array, " states"]
-    future: Rows
+    chain: ChainAhead
+    log_first: Float[Array, " states"]  # of the first row's hidden state, given its values
+    past: Past
+    rows: Rows
+    gap: int = 0
 
-    def _scan(self, step: Callable[[Any, Rows, Rows, Array], Any], carry: Any) -> Any:
-        """Stack `step(carry, row, next row, number)` over the future."""
-        following = jax.tree.map(lambda array: jnp.roll(array, -1, 0), self.future)
-        items = (self.future, following, jnp.arange(len(self.future.y)))
-        return jax.lax.scan(lambda carry, item: step(carry, *item), carry, items)[1]
+    @property
+    def _is_memoryless(self) -> bool:
+        return not self.emission.order and self.past.recursion is None
 
-    def _transitions(self, row: Rows) -> Float[Array, "states regimes"]:
-        transitions = jnp.exp(self.log_transitions(row)[..., 0])
-        return transitions / transitions.sum(1, keepdims=True)
+    def _exog(self, past: Past, row: Rows) -> Array:
+        if past.recursion is None:
+            return exog_of(row)
+        return StateAsExog.joined(row.exog, past.recursion)
 
-    def _push(self, values: Float[Array, "states ..."], row: Rows) -> Array:
-        transitions = self._transitions(row).reshape(
-            self.graph.states, -1, *[1] * (values.ndim - 1)
-        )
-        return self.graph.merge(values[:, None] * transitions, total, 0.0)
+    def _regime(self, state: Array) -> Array:
+        return state if self.emission.memory else state // self.chain.graph.width
 
-    def _state_probs(self) -> Float[Array, "horizon states"]:
-        def step(probs: Array, row: Rows, following: Rows, number: Array) -> tuple[Array, Array]:
-            probs = probs / probs.sum()
-            return self._push(probs, following), probs
+    def _emit(self, key: Array, state: Array, past: Past, row: Rows) -> Array:
+        drawn = self.emission.sample(key, self._regime(state), past.history, self._exog(past, row))
+        return jnp.reshape(drawn, row.y.shape).astype(past.history.dtype)
 
-        return self._scan(step, jnp.exp(self.log_first))
+    def _after(self, past: Past, y: Array, row: Rows) -> Past:
+        recursion = past.recursion
+        if isinstance(self.emission, StateAsExog):
+            recursion = self.emission.emission._after(recursion, row._replace(y=y))  # type: ignore[arg-type]
+        return Past(pushed(past.history, y), recursion)
 
-    def _regime_probs(self) -> Float[Array, "horizon regimes"]:
-        return self.graph.to_regimes(self._state_probs().T, total).T
-
-    def _emit(self, key: Array, state: Array, history: Array, row: Rows) -> Array:
-        regime = state if self.emission.memory else state // self.graph.width
-        drawn = self.emission.sample(key, regime, history, _exog(row))
-        return jnp.reshape(drawn, history.shape[1:]).astype(history.dtype)
-
-    def _next_state(self, uniform: Array, state: Array, row: Rows) -> Array:
-        return self.graph.successors()[state, draw_index(self._transitions(row)[state].T, uniform)]
-
-    def sample(self, key: Array) -> tuple[Int[Array, " rows"], Float[Array, "rows channels"]]:
+    def sample(self, key: Array, started: Any) -> tuple[Int[Array, " rows"], Array]:
+        """A series that has not `started` takes its lags from the model."""
         first_key, chain_key, row_key = jax.random.split(key, 3)
         state = draw_index(jnp.exp(self.log_first), jax.random.uniform(first_key))
-        uniforms = jax.random.uniform(chain_key, self.future.y.shape[:1])
-
-        following = jax.tree.map(lambda array: jnp.roll(array, -1, 0), self.future)
+        uniforms, graph = jax.random.uniform(chain_key, self.rows.y.shape[:1]), self.chain.graph
 
         def advance(state: Array, item: tuple[Array, Rows]) -> Array:
-            return self._next_state(item[0], state, item[1])
+            return self.chain.next_state(item[0], state, item[1])
 
-        later = follow(advance, state, (uniforms, following), self.graph.states)
+        later = follow(advance, state, (uniforms, next_rows(self.rows)), graph.states)
         states = jnp.concatenate([state[None], later[:-1]])
-        history = jnp.zeros_like(self.emission.blank_history())
-        keys = jax.random.split(row_key, len(states))
-        if not self.emission.order:
-            y = jax.vmap(self._emit, (0, 0, None, 0))(keys, states, history, self.future)
-            return states // self.graph.width, y
+        keys, past = jax.random.split(row_key, len(states)), self.past
+        if self._is_memoryless:
+            y = jax.vmap(self._emit, (0, 0, None, 0))(keys, states, past, self.rows)
+            return states // graph.width, y
 
-        def emit(history: Array, item: tuple) -> tuple[Array, Array]:
-            y = self._emit(item[0], item[1], history, item[2])
-            return pushed(history, y), y
+        def emit(past: Past, item: tuple) -> tuple[Past, Array]:
+            y = self._emit(item[0], item[1], past, item[2])
+            return self._after(past, y, item[2]), y
 
-        _, y = jax.lax.scan(emit, self._resting_history(state), (keys, states, self.future))
-        return states // self.graph.width, y
+        history = jnp.where(started, past.history, self._resting_history(state))
+        y = jax.lax.scan(emit, past._replace(history=history), (keys, states, self.rows))[1]
+        return states // graph.width, jnp.where(started & jnp.isnan(history).any(), jnp.nan, y)
 
     def _resting_history(self, state: Array) -> Array:
         """Row 0's lags: the mean of its regime, or zeros if that has none."""
-        row = jax.tree.map(lambda array: array[0], self.future)
-        zeros = jnp.zeros_like(self.emission.blank_history())
-        if not isinstance(self.emission, LinearEmission):
-            return self.emission.first_lags()
-        if self.emission.memory:
-            path = jnp.unravel_index(state, (self.graph.regimes,) * (self.emission.memory + 1))
-            return self.emission.mean.reshape(self.graph.regimes, -1)[jnp.stack(path[1:])]  # type: ignore[attr-defined]
-        shift, slopes = _companion(self.emission.linear(), _exog(row))
-        shift, slopes = shift[state // self.graph.width], slopes[state // self.graph.width]
+        emission, graph = self.emission, self.chain.graph
+        if not isinstance(emission, LinearEmission):
+            return emission.first_lags()
+        if emission.memory:
+            path = jnp.unravel_index(state, (graph.regimes,) * (emission.memory + 1))
+            return emission.mean.reshape(graph.regimes, -1)[jnp.stack(path[1:])]  # type: ignore[attr-defined]
+        shift, slopes = companion(emission.linear(), exog_of(rows_at(self.rows, 0)))
+        shift, slopes = shift[state // graph.width], slopes[state // graph.width]
         # Doubling: the fixed point is the sum of slopes^n shift, where that converges.
         for _ in range(14):
             shift, slopes = shift + matmul(slopes, shift), matmul(slopes, slopes)
-        return jnp.where(jnp.abs(slopes).max() < 1e-3, shift.reshape(zeros.shape), zeros)
+        return jnp.where(jnp.abs(slopes).max() < 1e-3, shift.reshape(self.past.history.shape), 0)
 
-    def simulate(self, key: Array, history: Array, summarise: Callable[[Array], Any]) -> tuple:
+    def _paths(self, key: Array, count: int, summarise: Callable[..., Any]) -> Any:
+        """`summarise(y, states, pasts, row)` of each row after the gap, stacked."""
         first_key, key = jax.random.split(key)
-        strata = (jnp.arange(FORECAST_PATHS) + jax.random.uniform(first_key)) / FORECAST_PATHS
-        edges = jnp.cumsum(jnp.exp(self.log_first))
-        states = jnp.searchsorted(edges, strata * edges[-1]).astype(jnp.int32)
+        states = _stratified(first_key, jnp.exp(self.log_first), count)
+        pasts = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), self.past)
+        unknown = 0 * self.past.history.sum()  # NaN if a lag is
+
+        def moved(key: Array, states: Array, pasts: Past, y: Array, row: Rows, to: Rows) -> tuple:
+            states = self.chain.next_state(jax.random.uniform(key, states.shape), states, to)
+            return states, jax.vmap(self._after, (0, 0, None))(pasts, y, row)
+
+        def bridge(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
+            chain_key, row_key, pick_key = jax.random.split(jax.random.fold_in(key, number), 3)
+            if isinstance(self.emission, LinearEmission):
+                logs = jax.vmap(self._log_density, (0, 0, None))(*carry, row)
+                picked = _stratified(pick_key, jax.nn.softmax(jnp.where(number, logs, 0)), count)
+                carry = jax.tree.map(lambda array: array[picked], carry)
+
+            def complete(key: Array, state: Array, past: Past) -> Array:
+                given = self._regime(state), row.y, past.history, self._exog(past, row)
+                return partial_rows.completed(self.emission, key, *given)
+
+            y = jax.vmap(complete)(jax.random.split(row_key, count), *carry)
+            return moved(chain_key, *carry, y, row, following), None
 
         def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
-            states, histories = carry
             chain_key, row_key = jax.random.split(jax.random.fold_in(key, number))
-            keys = jax.random.split(row_key, FORECAST_PATHS)
-            y = jax.vmap(self._emit, (0, 0, 0, None))(keys, states, histories, row)
-            y = jnp.where(jnp.isnan(row.y), y + 0 * history.sum(), row.y)  # NaN if a lag is
-            states = self._next_state(
-                jax.random.uniform(chain_key, states.shape), states, following
-            )
-            return (states, jax.vmap(pushed)(histories, y)), summarise(y)
+            keys = jax.random.split(row_key, count)
+            y = jax.vmap(self._emit, (0, 0, 0, None))(keys, *carry, row) + unknown
+            return moved(chain_key, *carry, y, row, following), summarise(y, *carry, row)
 
-        histories = jnp.broadcast_to(history, (FORECAST_PATHS, *history.shape))
-        return self._regime_probs(), self._scan(step, (states, histories))
+        carry = states, pasts
+        if self.gap:
+            carry = over_rows(bridge, carry, self.rows, slice(self.gap))[0]
+        return over_rows(step, carry, self.rows, slice(self.gap, None))[1]
 
-    def moments(self, key: Array, history: Array) -> tuple[Array, Any, Any]:
-        """Regime probabilities, means and variances: exact, but for a user's own emission."""
-        emission, probs = self.emission, self._regime_probs()
+    def _log_density(self, state: Array, past: Past, row: Rows) -> Array:
+        table = self.emission.log_table(one_row(row.y, past.history, self._exog(past, row)))
+        return table[self._regime(state), 0]
+
+    def _state_probs(self) -> Float[Array, "horizon states"]:
+        return self.chain.state_probs(jnp.exp(self.log_first), self.rows)[self.gap :]
+
+    def _exactly(self, key: Array, ask: Ask, count: int | None = None) -> Any:
+        """`ask` of the first rows, as long as they depend on no row that is yet to be drawn."""
+        probs, rows = self._state_probs()[:count], rows_at(self.rows, slice(count))
+        if self.past.recursion is not None:
+            rows = rows._replace(exog=self._exog(self.past, rows_at(rows, 0))[None])
+        probs = probs if self.emission.memory else self.chain.by_regime(probs)
+        return predictive.each_row(self.emission, probs, rows, self.past.history, key, ask)
+
+    def _refined(self, key: Array, ask: Ask, simulated: Callable[[], Any]) -> Any:
+        """Exact answers for the rows that have them, and `simulated` ones for the rest."""
+        if self.gap:
+            return simulated()
+        if self._is_memoryless or len(self.rows.y) == 1:
+            return self._exactly(key, ask)
+        first = self._exactly(key, ask, 1)
+        return jax.tree.map(lambda rest, own: rest.at[:1].set(own), simulated(), first)
+
+    def simulate(self, key: Array, summarise: Callable[[Array], Any], count: int) -> tuple:
+        probs = self.chain.by_regime(self._state_probs())
+        return probs, self._paths(key, count, lambda y, *_: summarise(y))
+
+    def ahead(self, key: Array, ask: Ask) -> Any:
+        def simulated() -> Any:
+            return self._paths(key, FORECAST_PATHS, lambda y, *_: ask(Draws(y)))
+
+        exact = predictive.has_cdf(self.emission, self._exog(self.past, rows_at(self.rows, 0)))
+        return self._refined(key, ask, simulated) if exact else simulated()
+
+    def moments(self, key: Array) -> tuple[Array, Any, Any] | None:
+        """Regime probabilities, means and variances; `None` if only plain draws can give them."""
+        emission, past = self.emission, self.past
         if isinstance(emission, LinearEmission):
-            return probs, *self._linear_moments(emission.linear(), history)
+            forecast = LinearForecast(emission.linear(), self.chain)
+            probs, *found = forecast.moments(jnp.exp(self.log_first), past.history, *self[-2:])
+            return self.chain.by_regime(probs), *found  # type: ignore[return-value]
+        probs = self.chain.by_regime(self._state_probs())
         if not emission.can_sample:
             return probs, None, None
-        each = (
-            None
-            if emission.order
-            else jax.vmap(lambda row: emission.moments(_exog(row)))(self.future)
-        )
-        if each is None:
-            mean, variance = self.simulate(key, history, lambda y: (y.mean(0), y.var(0)))[1]
-            return probs, mean, variance
-        mean = einsum("hk,hkd->hd", probs, each[0])
-        return probs, mean, einsum("hk,hkd->hd", probs, each[1] + (each[0] - mean[:, None]) ** 2)
+        if emission.row_moments(past.history, self._exog(past, rows_at(self.rows, 0))) is None:
+            return None
 
-    def _linear_moments(self, form: Linear, history: Array) -> tuple[Array, Array]:
-        """Carry the stacked lags' first two moments jointly with the hidden state.
+        # Averages of each path's own moments, which are far less noisy than those of its draws.
+        def averaged(y: Array, states: Array, pasts: Past, row: Rows) -> tuple[Array, Array]:
+            def one(state: Array, past: Past) -> Any:
+                found = emission.row_moments(past.history, self._exog(past, row))
+                return jax.tree.map(lambda array: array[self._regime(state)], found)
 
-        They are kept about the overall mean, since a large level would cancel in the variance.
-        """
-        channels, each = history.shape[1], self.graph.to_states
-        lags = history.ravel() if len(history) else jnp.zeros(channels)
-        noise = each(form.noise.covariance())
-        heavy = jnp.isinf(noise).any((1, 2))
-        noise = jnp.where(heavy[:, None, None], 0, noise)
-        by_row = self._state_probs()
+            means, variances = jax.vmap(one)(states, pasts)
+            mean, spread = Draws(means).moments()
+            return mean + 0 * past.history.sum(), spread + Draws(variances).moments()[0]
 
-        def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
-            centre, first, second = carry
-            shift, slopes = map(each, _companion(form, _exog(row)))
-            drawn = jnp.isnan(row.y)
-            shift = shift.at[:, :channels].set(jnp.where(drawn, shift[:, :channels], row.y))
-            slopes = slopes.at[:, :channels].multiply(drawn[:, None])
-            probs, means = by_row[number], shift + matmul(slopes, centre)
-            first = einsum("sij,sj->si", slopes, first)
-            centre = matmul(probs, means) + first.sum(0)
-            offset = means - centre
-            cross = first[:, :, None] * offset[:, None]
-            second = matmul(matmul(slopes, second), slopes.mT) + cross + cross.mT
-            second += probs[:, None, None] * offset[:, :, None] * offset[:, None]
-            second = second.at[:, :channels, :channels].add(
-                probs[:, None, None] * noise * (drawn & drawn[:, None])
-            )
-            first += probs[:, None] * offset
-            found = centre[:channels], jnp.diagonal(second.sum(0))[:channels]
-            return (centre, self._push(first, following), self._push(second, following)), found
+        def simulated() -> Any:
+            return self._paths(key, FORECAST_PATHS, averaged)
 
-        zeros = jnp.zeros((self.graph.states, len(lags), len(lags)))
-        mean, variance = self._scan(step, (lags, zeros[:, 0], zeros))
-        unbounded = jnp.any((by_row > 0) & heavy, 1)
-        unbounded = jnp.cumsum(unbounded) > 0 if len(history) else unbounded
-        return mean, jnp.where(unbounded[:, None], jnp.inf, variance)
+        return probs, *self._refined(key, asking("moments", None), simulated)
 
 
-def _exog(row: Rows) -> Array:
-    return jnp.zeros(0) if row.exog is None else row.exog
-
-
-def _companion(form: Linear, exog: Array) -> tuple[Array, Array]:
-    """Each regime's map of the stacked lags to the next row's: shift + slopes @ lags."""
-    regimes, order, channels, _ = form.ar.shape
-    size = max(order, 1) * channels
-    slopes = jnp.broadcast_to(jnp.eye(size, k=-channels), (regimes, size, size))
-    slopes = slopes.at[:, :channels, : order * channels].set(form.slopes()[..., : order * channels])
-    shift = form.intercept + matmul(form.exog, exog)
-    return jnp.pad(shift, ((0, 0), (0, size - channels))), slopes
+def _stratified(key: Array, probs: Float[Array, " choices"], count: int) -> Int[Array, " count"]:
+    strata, edges = (jnp.arange(count) + jax.random.uniform(key)) / count, jnp.cumsum(probs)
+    return jnp.searchsorted(edges, strata * edges[-1]).astype(jnp.int32)

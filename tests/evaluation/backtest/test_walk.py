@@ -102,6 +102,7 @@ def test_regimes_keep_their_numbers_when_their_levels_cross():
     assert np.all(jh.metrics.error_rate(REGIMES, found) < 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*lost a regime")
 def test_a_regime_that_first_appears_after_the_training_rows_is_found():
     regimes = np.where(np.arange(ROWS) < 110, 0, REGIMES)
     found = walk((5 * regimes + NOISE)[..., None])
@@ -136,7 +137,7 @@ def test_a_start_gives_the_numbering_and_labels_are_not_seen_before_their_row():
     labels.iloc[190:] = "low"
     assert_array_equal(walk(y, start=start, labels=labels).probs[:220], found.probs[:220])
     y.iloc[230] = np.inf
-    with pytest.raises(ValueError, match="Row 230 of `y` is infinite"):
+    with pytest.raises(ValueError, match=r"Row 230 \(2020-08-18\) of `y` is infinite"):
         walk(y, start=start, labels=labels)
     with pytest.raises(ValueError, match="No window of `y` can support 2 regimes"):
         walk(y * np.nan, start=start, labels=labels)
@@ -156,3 +157,38 @@ def test_a_start_gives_the_numbering_and_labels_are_not_seen_before_their_row():
 def test_bad_input_is_refused_with_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
         jh.walk_forward(SERIES, **options)
+
+
+def test_each_row_is_forecast_by_the_model_then_in_use(walked):
+    forecast, levels = walked.forecast, [0.05, 0.5]
+    quantiles = np.asarray(forecast.quantiles(levels))
+    assert len(walked.models) == 5 and quantiles.shape == (2, 3, ROWS, 1)
+    assert np.isnan(quantiles[:, :, :FIRST]).all() and np.isnan(forecast.mean[:, :FIRST]).all()
+    for number in (0, 4):
+        emission, block = walked.models[number].emission, FIRST + number * STEP + np.arange(STEP)
+        mean, sd = np.asarray(emission.mean)[:, None], np.asarray(emission.sd)[:, None]
+        probs = np.asarray(forecast.probs)[:, block]
+        density = np.sum(probs * stats.norm.pdf(SERIES[:, block], mean, sd), -1)
+        assert_allclose(np.log(density), walked.log_predictive[:, block], atol=1e-4)
+        assert_allclose(forecast.mean[:, block, 0], np.sum(probs * mean, -1), atol=1e-5)
+        below = np.sum(probs * stats.norm.cdf(quantiles[:, :, block], mean, sd), -1)
+        assert_allclose(below.T - levels, 0, atol=1e-4)
+
+
+def test_changing_a_row_changes_no_forecast_up_to_it(walked):
+    changed = SERIES.copy()
+    changed[:, 175:] *= -1
+    old, new = (
+        np.asarray(each.forecast.quantiles([0.05, 0.5])) for each in (walked, walk(changed))
+    )
+    assert_array_equal(new[:, :, :176], old[:, :, :176])
+    assert np.all(new[:, :, 176:] != old[:, :, 176:])
+
+
+def test_the_family_of_the_first_rows_outlasts_a_stretch_of_zeros():
+    y = np.random.default_rng(0).random(ROWS) < np.where(REGIMES, 0.8, 0.2)
+    y[100:220] = 0
+    found = jh.walk_forward(y.astype(float), FIRST, 20)
+    assert np.isfinite(found.log_predictive).all() and np.all(found.log_predictive[FIRST:] < 0)
+    assert len({jax.tree.structure(model) for model in found.models}) == 1
+    assert found.forecast.to_frame().shape[0] == ROWS

@@ -1,0 +1,55 @@
+"""What a forecast asks of one row's distribution, and the answers that draws give."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Levels = Float[Array, " levels"]
+ByLevel = Float[Array, "levels channels"]
+
+
+class Distribution(Protocol):
+    """Of one row. Quantiles and moments are each channel's own."""
+
+    def moments(self) -> tuple[Array, Array] | tuple[None, None]:
+        """The mean and the variance; `None` if the model emits no values."""
+
+    def quantiles(self, levels: Levels) -> ByLevel: ...
+
+    def shortfalls(self, levels: Levels) -> ByLevel:
+        """The mean of the lowest share `level` of the outcomes."""
+
+    def draws(self) -> Float[Array, "draws channels"]: ...
+
+
+Ask = Callable[[Distribution], Any]
+Question = Literal["moments", "quantiles", "shortfalls", "draws"]
+
+
+def asking(question: Question, levels: Array | None) -> Ask:
+    given = () if levels is None else (levels.ravel(),)
+    return lambda distribution: getattr(distribution, question)(*given)
+
+
+class Draws(NamedTuple):
+    """Equally weighted draws."""
+
+    values: Float[Array, "draws channels"]
+
+    def moments(self) -> tuple[Array, Array]:
+        offset = self.values - self.values[0]  # a sum of thousands of large levels would round
+        return self.values[0] + offset.mean(0), offset.var(0)
+
+    def quantiles(self, levels: Levels) -> ByLevel:
+        # Always one of the draws, so that a quantile of counts is a count.
+        return jnp.quantile(self.values, levels, axis=0, method="nearest")
+
+    def shortfalls(self, levels: Levels) -> ByLevel:
+        edge = self.quantiles(levels)
+        excess = jnp.maximum(edge[:, None] - self.values, 0).mean(1)
+        return edge - excess / jnp.maximum(levels, 1 / len(self.values))[:, None]
+
+    def draws(self) -> Float[Array, "draws channels"]:
+        return self.values

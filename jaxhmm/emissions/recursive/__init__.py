@@ -1,0 +1,1 @@
+"""Emissions that carry a state from row to row."""

@@ -1,0 +1,99 @@
+"""The sets that a GARCH model's parameters live in.
+
+Their maxima often lie on an edge, such as a coefficient of 0 or Gaussian tails. So a fit takes
+them in coordinates that reach the edge, between bounds, and not in logs.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.core.constraints import Constraint, Fraction, positive
+
+
+class Bounded(Constraint):
+    """A fit's coordinate: the value itself, or a function of it that is its own inverse."""
+
+    def __init__(self, involution: Callable[[Array], Array] = jnp.positive) -> None:
+        self.involution = involution
+
+    def unconstrain(self, value: Array) -> Array:
+        return self.involution(value)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        return jnp.where(held, anchor, self.involution(free))
+
+
+class Coefficient(Fraction):
+    role = "scale"
+    is_probability = False
+
+    def independent(self, value: Any, held: Any) -> Any:
+        return ~held
+
+    def decoupled(self) -> Constraint:
+        return Bounded()
+
+
+class Leverage(Constraint):
+    """It may be negative, as long as its sum with `alpha` is not."""
+
+    role = "scale"
+    added_to = "alpha"
+
+
+class DegreesOfFreedom(Constraint):
+    """Above 2, so that there is a variance."""
+
+    role = "scale"
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        super().check(name, value)
+        if (value <= 2).any():
+            raise ValueError(f"`{name}` must be above 2, but holds {value.min():g}.")
+
+    def holds(self, value: Array) -> Array:
+        return positive.holds(value - 2)
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value - 2)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        return jnp.where(held, anchor, 2 + jnp.exp(free.clip(-10, 20)))
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        low, high = positive.interval(value - 2, margin)
+        return low + 2, high + 2
+
+    def decoupled(self) -> Constraint:
+        return Bounded(jnp.reciprocal)
+
+
+class Skew(Constraint):
+    """Between -1 and 1."""
+
+    role = "scale"
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        if not (np.abs(value) < 1).all():
+            raise ValueError(f"`{name}` must lie between -1 and 1; 0 is symmetric.")
+
+    def holds(self, value: Array) -> Array:
+        return jnp.abs(value) < 1
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.arctanh(value)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        return jnp.where(held, anchor, jnp.tanh(free.clip(-6, 6)))
+
+    def interval(self, value: float, margin: float) -> tuple[float, float]:
+        centre, margin = math.atanh(value), margin / (1 - value**2)
+        return math.tanh(centre - margin), math.tanh(centre + margin)
+
+    def decoupled(self) -> Constraint:
+        return Bounded()

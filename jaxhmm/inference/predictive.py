@@ -13,7 +13,8 @@ from jaxhmm.backend import platform
 from jaxhmm.backend.numerics import blank_if, map_in_batches, total
 from jaxhmm.core.distributions import Ask, ByLevel, Draws, Levels
 from jaxhmm.core.engine import FORECAST_PATHS, ROW_DRAWS
-from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.base import COUNT, Emission
+from jaxhmm.emissions.continuous.circular import centred, circular_channels, mixed_moments
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.series import Rows
 
@@ -34,11 +35,8 @@ def has_cdf(emission: Emission, exog: Array) -> bool:
     return True
 
 
-def mixed_moments(probs: Float[Array, " parts"], means: Array, variances: Array) -> tuple:
-    """A mixture's mean and variance. A part with no weight adds nothing, even if it has none."""
-    weights = probs[:, None]
-    mean = means[0] + total(weights * (means - means[0]))
-    return mean, total(jnp.where(weights > 0, weights * (variances + (means - mean) ** 2), 0))
+def as_draws(emission: Emission, values: Float[Array, "draws channels"]) -> Draws:
+    return Draws(centred(values, circular_channels(emission)))
 
 
 class RegimeMixture(NamedTuple):
@@ -47,6 +45,7 @@ class RegimeMixture(NamedTuple):
     lags: Float[Array, "order channels"]
     exog: Float[Array, " regressors"]
     key: Array
+    count: int  # of the draws that stand in for what has no closed form
 
     def _mixed(self, each: Array) -> Float[Array, " channels"]:
         weights = self.probs[:, None]
@@ -54,29 +53,24 @@ class RegimeMixture(NamedTuple):
 
     def draws(self) -> Float[Array, "draws channels"]:
         regime_key, key = jax.random.split(self.key)
-        regimes = jax.random.choice(regime_key, len(self.probs), (ROW_DRAWS,), p=self.probs)
+        regimes = jax.random.choice(regime_key, len(self.probs), (self.count,), p=self.probs)
         sample = jax.vmap(self.emission.sample, (0, 0, None, None))
-        drawn = sample(jax.random.split(key, ROW_DRAWS), regimes, self.lags, self.exog)
-        return drawn.reshape(ROW_DRAWS, -1).astype(self.probs.dtype)
+        drawn = sample(jax.random.split(key, self.count), regimes, self.lags, self.exog)
+        return drawn.reshape(self.count, -1).astype(self.probs.dtype)
 
     def moments(self) -> tuple[Array, Array] | tuple[None, None]:
         if not self.emission.can_sample:
             return None, None
         if (each := self.emission.row_moments(self.lags, self.exog)) is None:
-            return Draws(self.draws()).moments()
-        return mixed_moments(self.probs, *each)
+            return as_draws(self.emission, self.draws()).moments()
+        probs = self.probs[:, None]
+        variances = jnp.where(probs > 0, each[1], 0)  # which may be infinite
+        return mixed_moments(probs, each[0], variances, circular_channels(self.emission))
 
     @property
     def _counts(self) -> np.ndarray:
         """The channels that hold whole numbers."""
-        zero, half, one = np.array([0, 0.5, 1])
-        return np.array(
-            [
-                each.discrete and each.contains(zero) and each.contains(one) > each.contains(half)
-                for each in self.emission.support
-            ],
-            bool,
-        )
+        return np.array([each is COUNT for each in self.emission.support])
 
     def _cdf(self, y: Float[Array, " channels"]) -> Float[Array, " channels"]:
         counts = self._counts
@@ -86,8 +80,20 @@ class RegimeMixture(NamedTuple):
         return jnp.where(counts & (y < 0), 0, jnp.where(jnp.isnan(found), y > 0, found))
 
     def quantiles(self, levels: Levels) -> ByLevel:
-        if not has_cdf(self.emission, self.exog):
-            return Draws(self.draws()).quantiles(levels)
+        return self._by_channel(self._quantiles, Draws.quantiles, levels)
+
+    def shortfalls(self, levels: Levels) -> ByLevel:
+        return self._by_channel(self._shortfalls, Draws.shortfalls, levels)
+
+    def _by_channel(self, exact: Callable, simulated: Callable, levels: Levels) -> ByLevel:
+        # An angle's distribution function starts at -pi, wherever its values lie.
+        drawn = circular_channels(self.emission) | (not has_cdf(self.emission, self.exog))
+        if not drawn.any():
+            return exact(_inside(levels))
+        found = simulated(as_draws(self.emission, self.draws()), levels)
+        return found if drawn.all() else jnp.where(drawn, found, exact(_inside(levels)))
+
+    def _quantiles(self, levels: Levels) -> ByLevel:
         mean, variance = self.moments()
         assert mean is not None and variance is not None
         smooth = ~np.array([each.discrete for each in self.emission.support])
@@ -95,13 +101,10 @@ class RegimeMixture(NamedTuple):
         def one(level: Array) -> Array:
             return _inverted(self._cdf, level, mean, jnp.sqrt(variance), smooth, self._counts)
 
-        return jax.vmap(one)(_inside(levels))
+        return jax.vmap(one)(levels)
 
-    def shortfalls(self, levels: Levels) -> ByLevel:
-        if not has_cdf(self.emission, self.exog):
-            return Draws(self.draws()).shortfalls(levels)
-        levels = _inside(levels)
-        edges = self.quantiles(levels)
+    def _shortfalls(self, levels: Levels) -> ByLevel:
+        edges = self._quantiles(levels)
         each = jax.vmap(lambda y: self.emission.shortfall(y, self.lags, self.exog))(edges)
         if each is not None:
             return edges - jax.vmap(self._mixed)(each) / levels[:, None]
@@ -112,7 +115,7 @@ class RegimeMixture(NamedTuple):
             places = (np.arange(POINTS, dtype=width.dtype)[:, None] + 0.5) * width
             return width * jax.vmap(self._cdf)(high - places).sum(0)
 
-        lowest = self.quantiles(NEGLIGIBLE * levels)
+        lowest = self._quantiles(NEGLIGIBLE * levels)
         return edges - jax.vmap(integral)(lowest, edges) / levels[:, None]
 
 
@@ -190,6 +193,7 @@ def each_row(
     history: Float[Array, "order channels"],
     key: Array,
     ask: Ask,
+    count: int = ROW_DRAWS,
 ) -> Any:
     """`ask` of each row's mixture, stacked; NaN where a lag or a regressor is missing."""
     lags = jnp.moveaxis(Window.of(rows, history).unmasked()[1], -1, 0)
@@ -199,9 +203,10 @@ def each_row(
         own, lags, exog, number = item
         unknown = jnp.isnan(lags).any() | jnp.isnan(exog).any()
         mixture = RegimeMixture(
-            emission, own / total(own), lags, exog, jax.random.fold_in(key, number)
+            emission, own / total(own), lags, exog, jax.random.fold_in(key, number), count
         )
         return jax.tree.map(lambda array: blank_if(unknown, array), ask(mixture))
 
     most = ACCELERATOR_ROWS if platform.is_accelerator() else CPU_ROWS
+    most = most * ROW_DRAWS // count
     return map_in_batches(one, (probs, lags, exog, jnp.arange(len(probs))), most)

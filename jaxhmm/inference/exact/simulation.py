@@ -1,6 +1,7 @@
 """Rows that have not been seen: samples, and the distribution of the rows ahead."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -148,7 +149,9 @@ class Simulation(NamedTuple):
         if self.past.recursion is not None:
             rows = rows._replace(exog=self._exog(self.past, rows_at(rows, 0))[None])
         probs = probs if self.emission.memory else self.chain.by_regime(probs)
-        return predictive.each_row(self.emission, probs, rows, self.past.history, key, ask)
+        return predictive.each_row(
+            self.emission, probs, rows, self.past.history, key, ask, FORECAST_PATHS
+        )
 
     def _refined(self, key: Array, ask: Ask, simulated: Callable[[], Any]) -> Any:
         """Exact answers for the rows that have them, and `simulated` ones for the rest."""
@@ -165,7 +168,8 @@ class Simulation(NamedTuple):
 
     def ahead(self, key: Array, ask: Ask) -> Any:
         def simulated() -> Any:
-            return self._paths(key, FORECAST_PATHS, lambda y, *_: ask(Draws(y)))
+            draws = partial(predictive.as_draws, self.emission)
+            return self._paths(key, FORECAST_PATHS, lambda y, *_: ask(draws(y)))
 
         exact = predictive.has_cdf(self.emission, self._exog(self.past, rows_at(self.rows, 0)))
         return self._refined(key, ask, simulated) if exact else simulated()
@@ -190,7 +194,7 @@ class Simulation(NamedTuple):
                 return jax.tree.map(lambda array: array[self._regime(state)], found)
 
             means, variances = jax.vmap(one)(states, pasts)
-            mean, spread = Draws(means).moments()
+            mean, spread = predictive.as_draws(emission, means).moments()
             return mean + 0 * past.history.sum(), spread + Draws(variances).moments()[0]
 
         def simulated() -> Any:

@@ -55,6 +55,12 @@ def test_quantiles_land_on_counts_and_atoms():
     assert_allclose(ahead.expected_shortfall(LEVELS)[1, :, 0], lowest, rtol=1e-4)
 
 
+def test_angles_on_either_side_of_the_cut_are_forecast_near_it():
+    ahead = jh.HMM(jh.MarkovChain(MATRIX), jh.VonMises([3.1, -3.1], [50, 50])).forecast([3.1], 2)
+    assert np.all(np.cos(ahead.mean) < -0.99) and np.all(ahead.variance < 0.03)
+    assert np.all(np.diff(ahead.quantiles([0.05, 0.95]), axis=0) < 0.6)
+
+
 class Uniform(jh.Emission):
     low: jax.Array = jh.parameter()
 

@@ -83,6 +83,17 @@ def test_later_rows_change_no_earlier_filtered_row(example):
     assert not np.array_equal(changed.probs[25:], result.probs[25:])
 
 
+def test_a_row_changes_no_one_step_forecast_up_to_its_own(example):
+    model, y, _ = filtered(example)
+    changed = np.concatenate([y[:25], y[25:][::-1] * 3])
+    before, after = model.one_step(y), model.one_step(changed)
+    chex.assert_shape(before.probs, (len(y), model.n_regimes))
+    assert_array_equal(after.probs[:26], before.probs[:26])
+    assert not np.array_equal(after.probs[26:], before.probs[26:])
+    if before.mean is not None:
+        assert_array_equal(after.mean[:26], before.mean[:26])
+
+
 def test_jit_takes_filter_as_it_is(example):
     model, y, result = filtered(example)
     assert_allclose(jax.jit(model.filter)(y).probs, result.probs, atol=1e-4)

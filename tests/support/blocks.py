@@ -1,5 +1,7 @@
 """One example of each chain and each emission, all with two regimes and nothing symmetric."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,8 +59,35 @@ PAIRS = [
 ]
 
 
+# Emissions with a support of their own. Each has one chain, since every pair is a compilation.
+WIDE = np.random.default_rng(0).uniform(0.1, 0.9, (2, 5))
+SLOPES = [[[0.4], [-0.3]], [[-0.2], [0.5]]]
+FAMILIES = {
+    "movement": lambda: jh.Product(
+        [
+            jh.VonMises([3.1, 0.2], [0.8, 2.5]),
+            jh.ZeroInflated(jh.Gamma([0.4, 3.0], [0.5, 2.0]), [0.3, 0.05]),
+        ],
+        channels=[[1], [0]],
+    ),
+    "negative_binomial": lambda: jh.NegativeBinomial([[2, 30], [9, 4]], [[1, 6], [3, 0.7]], SLOPES),
+    "inflated_counts": lambda: jh.ZeroInflated(
+        jh.Poisson([[1.5, 6], [7, 0.8]], SLOPES), [[0.4, 0.1], [0.2, 0.3]]
+    ),
+    "spikes": lambda: jh.Poisson(5 * WIDE),
+    "logistic": lambda: jh.Bernoulli([0.2, 0.7], [[1.5], [-0.5]], values=(-1, 1)),
+    "flags": lambda: jh.Bernoulli(WIDE),
+    "alphabets": lambda: jh.Categorical(
+        [[[0.7, 0.3, 0], [0.2, 0.3, 0.5]], [[0.1, 0.9, 0], [0.6, 0.3, 0.1]]],
+        symbols=[(0, 1), (-5, 10, 40)],
+    ),
+    "multinomial": lambda: jh.Multinomial([[0.6, 0.3, 0.1], [0.2, 0.3, 0.5]], total=6),
+}
+FAMILY_PAIRS = list(zip(itertools.cycle(CHAINS), FAMILIES))
+
+
 def make(chain, emission):
-    return jh.HMM(CHAINS[chain](), EMISSIONS[emission]())
+    return jh.HMM(CHAINS[chain](), (EMISSIONS | FAMILIES)[emission]())
 
 
 def side_inputs(model, rows, seed=0):

@@ -90,6 +90,46 @@ def _noise_density(emission, index, residual):
     return stats.multivariate_t.pdf(residual[seen], shape=cov, df=float(dof[index]))
 
 
+def channel_densities(emission, y, exog, regime):
+    """Of the families whose channels are independent and have no lags; None for the others."""
+
+    def own(name):
+        return np.asarray(getattr(emission, name), float)[regime]
+
+    if isinstance(emission, jh.Product):
+        ends = np.cumsum([part.n_channels for part in emission.parts])
+        found, groups = (
+            np.zeros(len(y)),
+            emission.channels or np.split(np.arange(len(y)), ends[:-1]),
+        )
+        for part, channels in zip(emission.parts, map(list, groups), strict=True):
+            found[channels] = channel_densities(part, y[channels], exog, regime)
+        return found
+    if isinstance(emission, jh.ZeroInflated):
+        inner = (1 - own("zero")) * channel_densities(emission.emission, y, exog, regime)
+        return np.where(y == 0, own("zero") + (0 if hasattr(emission, "sd") else inner), inner)
+    effect = 0 if getattr(emission, "exog", None) is None else own("exog") @ exog
+    if isinstance(emission, jh.Gamma):
+        shape = (own("mean") / own("sd")) ** 2
+        return stats.gamma.pdf(y, shape, scale=own("mean") / shape)
+    if isinstance(emission, jh.VonMises):
+        return stats.vonmises.pdf(y, own("concentration"), own("mean"))
+    if isinstance(emission, jh.Poisson):
+        return stats.poisson.pmf(y, own("rate") * np.exp(effect))
+    if isinstance(emission, jh.NegativeBinomial):
+        size = own("size")
+        return stats.nbinom.pmf(y, size, size / (size + own("mean") * np.exp(effect)))
+    if isinstance(emission, jh.Bernoulli):
+        probs = special.expit(special.logit(own("probs")) + effect)
+        return np.where(y == (emission.values or (0, 1))[1], probs, 1 - probs)
+    if isinstance(emission, jh.Categorical):
+        odds = np.atleast_2d(own("probs") * np.exp(effect))
+        symbols = emission.symbols or [range(odds.shape[1])] * len(y)
+        each = zip(odds / odds.sum(1, keepdims=True), symbols, y, strict=True)
+        return np.array([dict(zip(s, p, strict=False)).get(v, np.nan) for p, s, v in each])
+    return None
+
+
 def row_density(emission, y, exog, row, regimes):
     """`regimes` holds the regime of the row, and then those of its lags."""
     now, lags, regime = y[row], y[max(row - emission.order, 0) : row][::-1], regimes[0]
@@ -101,15 +141,20 @@ def row_density(emission, y, exog, row, regimes):
         or np.isnan(now).all()
     ):
         return 1.0
-    own = {name: np.asarray(v)[regime] for name, v in vars(emission).items() if np.ndim(v)}
+    own = {
+        name: np.asarray(v)[regime]
+        for name, v in vars(emission).items()
+        if hasattr(v, "ndim") and v.ndim
+    }
     effect = own["exog"] @ given if "exog" in own else 0
     seen = ~np.isnan(now)
     if isinstance(emission, jh.Precomputed):
         return np.exp(now[regime])
-    if isinstance(emission, jh.Poisson):
-        return stats.poisson.pmf(now, own["rate"] * np.exp(effect))[seen].prod()
-    if isinstance(emission, jh.Categorical):
-        return special.softmax(np.log(own["probs"]) + effect)[int(now[0])]
+    if isinstance(emission, jh.Multinomial):
+        probs = own["probs"][seen]
+        return stats.multinomial.pmf(now[seen], now[seen].sum(), probs / probs.sum())
+    if (each := channel_densities(emission, now, given, regime)) is not None:
+        return each[seen].prod()
     if isinstance(emission, jh.GaussianMixture):
         parts = enumerate(zip(own["weights"], own["mean"], strict=True))
         return sum(w * _noise_density(emission, (regime, m), now - mean) for m, (w, mean) in parts)

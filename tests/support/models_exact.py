@@ -27,4 +27,14 @@ def durations_with_full_covariance():
     return jh.HMM(jh.YuleSimon([0.5, 1.5], cap=4), emission), series(2)
 
 
-EXAMPLES = [markov_autoregression, durations_with_full_covariance]
+def steps_angles_and_counts():
+    steps = jh.ZeroInflated(jh.Gamma([0.5, 2.0], [0.6, 1.5]), [0.2, 0.1])
+    counts = jh.ZeroInflated(jh.NegativeBinomial([1.0, 4.0], [2.0, 3.0]), [0.3, 0.1])
+    shares = jh.Multinomial([[0.6, 0.4], [0.3, 0.7]], total=4)
+    y = series(5)
+    y[:, 0], y[:, 2:] = np.maximum(y[:, 0], 0), np.round(y[:, 2:] ** 2)
+    emission = jh.Product([steps, jh.VonMises([0.0, 1.5], [1.0, 2.0]), counts, shares])
+    return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), y
+
+
+EXAMPLES = [markov_autoregression, durations_with_full_covariance, steps_angles_and_counts]

@@ -26,6 +26,7 @@ from jaxhmm.emissions.base import (
 from jaxhmm.emissions.conjugate import DirichletShares, IndependentParts
 from jaxhmm.emissions.continuous.circular import circular_channels, mixed_moments
 from jaxhmm.emissions.discrete.regression import DiscreteRegression
+from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.window import FILLER, Window
 from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
@@ -86,6 +87,11 @@ class ZeroInflated(TableEmission):
     def __check_init__(self) -> None:
         if not isinstance(self.emission, Emission) or self.emission.reads_log_table:
             raise ValueError("`emission` must be one that emits values, such as Gamma(mean, sd).")
+        if isinstance(self.emission, RecursiveEmission):
+            raise ValueError(
+                f"{type(self.emission).__name__} has a state that follows the whole series, "
+                "so it cannot be inflated."
+            )
         regimes, channels = self.n_regimes, self.n_channels
         shapes = [(regimes,)] * (channels == 1) + [(regimes, channels)]
         check_shape("zero", self.zero, "a probability for each regime and channel", *shapes)
@@ -203,10 +209,20 @@ class ZeroInflated(TableEmission):
         passed = jnp.where(_is_near(y, self._at), 0.5, y > self._at)
         return self._mixed(passed, below), self._mixed(1 - passed, above)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
+        inner = self.emission.shortfall(y, lags, exog)
+        return None if inner is None else self._mixed(jnp.maximum(y - self._at, 0), inner)
+
     def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        if (inner := self.emission.moments(exog)) is None:
+        return self._mixed_moments(self.emission.moments(exog))
+
+    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
+        return self._mixed_moments(self.emission.row_moments(lags, exog))
+
+    def _mixed_moments(self, inner: tuple[Array, Array] | None) -> tuple[Array, Array] | None:
+        if inner is None:
             return None
-        pairs = (self._zero, 1 - self._zero), (self._at, inner[0]), (0.0, inner[1])
+        pairs = (self._by_path, 1 - self._by_path), (self._at, inner[0]), (0.0, inner[1])
         probs, mean, variance = (jnp.stack(jnp.broadcast_arrays(*pair), 1) for pair in pairs)
         return mixed_moments(probs, mean, variance, circular_channels(self))
 

@@ -16,6 +16,7 @@ from jaxhmm.core.parameters import static
 from jaxhmm.core.unconstrained import Masks, prefixed, within
 from jaxhmm.emissions.base import Collapse, Emission, Follows, Support, TableEmission
 from jaxhmm.emissions.conjugate import IndependentParts
+from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
@@ -95,6 +96,12 @@ class Product(TableEmission):
             raise ValueError("The parts that have regressors must have the same number of them.")
         if any(part.memory or part.reads_log_table for part in self.parts):
             raise ValueError("Neither Hamilton's form nor `Precomputed` can be part of a product.")
+        for part in self.parts:
+            if isinstance(part, RecursiveEmission):
+                raise ValueError(
+                    f"{type(part).__name__} has a state that follows the whole series, "
+                    "so it cannot be part of a product."
+                )
         widths = [part.n_channels for part in self.parts]
         if self.channels is not None and (
             [np.size(own) for own in self.channels] != widths
@@ -114,6 +121,13 @@ class Product(TableEmission):
         return jax.tree.map(
             lambda *arrays: xp.concatenate(arrays, -1)[..., order], *map(each, self.factors)
         )
+
+    def _if_all(self, each: Callable[[Factor], Any]) -> Any:
+        """`_by_channel`, or None if any part gives None."""
+        found = {f.prefix: each(f) for f in self.factors}
+        if any(own is None for own in found.values()):
+            return None
+        return self._by_channel(lambda f: found[f.prefix])
 
     def _by_path(self, each: Callable[[Factor], dict[str, Any]]) -> dict[str, Any]:
         return {p: a for f in self.factors for p, a in prefixed(each(f), f.prefix).items()}
@@ -171,7 +185,7 @@ class Product(TableEmission):
             found = getattr(f.emission, method)(y[f.channels], *f.row(lags, exog))
             return jax.tree.map(lambda array: array.reshape(self.n_regimes, -1), found)
 
-        return self._by_channel(each)
+        return self._if_all(each)
 
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
         return self._each_row("cdf", y, lags, exog)
@@ -179,11 +193,14 @@ class Product(TableEmission):
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         return self._each_row("tails", y, lags, exog)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
+        return self._each_row("shortfall", y, lags, exog)
+
     def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        found = {f.prefix: f.emission.moments(exog[: f.emission.n_exog]) for f in self.factors}
-        if any(each is None for each in found.values()):
-            return None
-        return self._by_channel(lambda f: found[f.prefix])
+        return self._if_all(lambda f: f.emission.moments(exog[: f.emission.n_exog]))
+
+    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
+        return self._if_all(lambda f: f.emission.row_moments(*f.row(lags, exog)))
 
     def noise(self) -> Array:
         def each(f: Factor) -> Array:

@@ -136,9 +136,10 @@ def test_a_forecast_of_angles_on_either_side_of_pi_points_to_pi():
     assert high - low == pytest.approx(2 * (np.pi - 3 + 1.28 / np.sqrt(200)), abs=0.02)
 
 
-def test_the_moments_of_a_product_are_those_of_its_draws():
+def test_the_moments_and_shortfalls_of_a_product_are_those_of_its_draws():
     names = "negative_binomial", "inflated_counts", "logistic", "alphabets", "multinomial"
-    emission, exog = jh.Product([FAMILIES[name]() for name in names]), np.array([0.7])
+    steps = jh.ZeroInflated(jh.Gamma([1, 3], [1, 2]), [0.1, 0.3])
+    emission, exog = jh.Product([FAMILIES[name]() for name in names] + [steps]), np.array([0.7])
 
     def draw(key):
         return emission.sample(key, 1, np.zeros((0, emission.n_channels)), exog)
@@ -147,3 +148,8 @@ def test_the_moments_of_a_product_are_those_of_its_draws():
     mean, variance = np.asarray(jax.jit(emission.moments)(exog))[:, 1]
     assert_array_equal(np.abs(y.mean(0) - mean) < 4 * np.sqrt(variance / len(y)), True)
     assert_allclose(y.var(0), variance, rtol=0.1)
+    edge = np.round(mean) + 0.25
+    row = edge, np.zeros((0, len(edge))), exog
+    below, shortfall = jax.jit(lambda *row: (emission.cdf(*row), emission.shortfall(*row)))(*row)
+    assert_allclose(below[1], np.mean(y <= edge, 0), atol=0.015)
+    assert_allclose(shortfall[1], np.maximum(edge - y, 0).mean(0), rtol=0.05)

@@ -37,4 +37,14 @@ def steps_angles_and_counts():
     return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), y
 
 
-EXAMPLES = [markov_autoregression, durations_with_full_covariance, steps_angles_and_counts]
+def garch_with_leverage():
+    emission = jh.Garch([0.1, 0.4], [0.05, 0.1], [0.8, 0.7], [0.1, 0.05], [0.0, 1.0], [6.0, 9.0])
+    return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), series(1)
+
+
+EXAMPLES = [
+    markov_autoregression,
+    durations_with_full_covariance,
+    steps_angles_and_counts,
+    garch_with_leverage,
+]

@@ -79,6 +79,11 @@ class Gamma(MeanAndSpread):
         scaled = self._shape * jnp.maximum(y, 0) / self._table(self.mean)
         return gammainc(self._shape, scaled), gammaincc(self._shape, scaled)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        mean = self._table(self.mean)
+        scaled = self._shape * jnp.maximum(y, 0) / mean
+        return y * gammainc(self._shape, scaled) - mean * gammainc(self._shape + 1, scaled)
+
     def noise(self) -> Array:
         return self._table(self.sd).max(0)
 

@@ -156,6 +156,10 @@ class Bernoulli(DiscreteRegression):
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
         return self._split_at(y, exog, 1.0)[0]
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        (no, yes), (first, second) = self._chances(exog), self._values()
+        return no * jnp.maximum(y - first, 0) + yes * jnp.maximum(y - second, 0)
+
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         return self._split_at(y, exog, 0.5)
 

@@ -167,6 +167,9 @@ class Categorical(DiscreteRegression):
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
         return jnp.sum(self._chances(exog) * (self._values <= y[:, None]), -1)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        return jnp.sum(self._chances(exog) * jnp.maximum(y[:, None] - self._values, 0), -1)
+
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         probs, below = self._chances(exog), (1 + jnp.sign(y[:, None] - self._values)) / 2
         return jnp.sum(probs * below, -1), jnp.sum(probs * (1 - below), -1)

@@ -98,22 +98,18 @@ class Multinomial(TableEmission):
         mean = self._total * self.probs
         return mean, mean * (1 - self.probs)
 
-    def _up_to(self, y: Array, shift: int) -> tuple[Array, Array]:
-        """Each channel's binomial probabilities of up to y - shift, and of more."""
-        observed = COUNT.contains(y)
-        total, probs = jnp.sum(observed * y), observed * self.probs
-        probs = jnp.minimum(probs / self._mass(observed[:, None]), 1)
-        least, rest = y - shift + 1, total - y + shift
-        inside = (least > 0) & (rest > 0)
-        a, b = jnp.where(inside, least, 1), jnp.where(inside, rest, 1)
-        below, above = betainc(b, a, 1 - probs), betainc(a, b, probs)
-        return jnp.where(inside, below, least > 0), jnp.where(inside, above, least <= 0)
-
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        return self._up_to(y, 0)[0]
+        return _binomial_tails(jnp.floor(y), self._total, self.probs)[0]
+
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        fewer = _binomial_tails(jnp.floor(y) - 1, self._total - 1, self.probs)[0]
+        return y * self.cdf(y, lags, exog) - self._total * self.probs * fewer
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        below, above = jax.vmap(self._up_to, (None, 0))(y, jnp.arange(2))
+        """Of each channel, given the row's own total."""
+        observed = COUNT.contains(y)
+        probs = jnp.minimum(observed * self.probs / self._mass(observed[:, None]), 1)
+        below, above = _binomial_tails(jnp.stack([y, y - 1])[:, None], jnp.sum(observed * y), probs)
         return below.mean(0), above.mean(0)
 
     @classmethod
@@ -192,3 +188,11 @@ class Multinomial(TableEmission):
         for channel in range(self.n_channels):
             name = column_name(names.columns, "channel", channel)
             yield Line(f"P({name})", "probs", (channel,))
+
+
+def _binomial_tails(count: Array, total: Array, probs: Array) -> tuple[Array, Array]:
+    """The probabilities of up to `count`, and of more."""
+    inside = (count >= 0) & (count < total)
+    more, rest = jnp.where(inside, count + 1, 1), jnp.where(inside, total - count, 1)
+    below, above = betainc(rest, more, 1 - probs), betainc(more, rest, probs)
+    return jnp.where(inside, below, count >= 0), jnp.where(inside, above, count < 0)

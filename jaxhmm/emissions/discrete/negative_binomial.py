@@ -72,6 +72,13 @@ class NegativeBinomial(CountRegression):
         below, own, _ = _split_at(jnp.floor(jnp.maximum(y, 0)), self._mean(exog), self._size)
         return jnp.where(y < 0, 0, below + own)
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        count, mean = jnp.floor(jnp.maximum(y, 0)), self._mean(exog)
+        below, own, _ = _split_at(count, mean, self._size)
+        return jnp.where(
+            y < 0, 0, (y - mean) * (below + own) + mean * (1 + count / self._size) * own
+        )
+
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         below, own, above = _split_at(jnp.floor(y), self._mean(exog), self._size)
         return below + own / 2, above + own / 2

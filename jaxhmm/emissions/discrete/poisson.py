@@ -96,6 +96,9 @@ class Poisson(CountRegression):
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
         return jnp.where(y < 0, 0, gammaincc(jnp.floor(y) + 1, self._mean(exog)))
 
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        return y * self.cdf(y, lags, exog) - self._mean(exog) * self.cdf(y - 1, lags, exog)
+
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         rate, least = self._mean(exog), jnp.maximum(y, 1)
         below = gammaincc(y + 1, rate) + jnp.where(y > 0, gammaincc(least, rate), 0)

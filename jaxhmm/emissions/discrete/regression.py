@@ -286,6 +286,11 @@ class DiscreteRegression(TableEmission):
         right = gradient.reshape(*sums.information.shape[:3], 1)
         return self._solved(sums, right, context)
 
+    def _diagonal_blocks(self, matrix: Array) -> Float[Array, "regimes channels outcomes _ _"]:
+        size = 1 + self.n_exog
+        blocks = matrix.reshape(*matrix.shape[:2], *(matrix.shape[-1] // size, size) * 2)
+        return einsum("ksvivj->ksvij", blocks).reshape(*self._shape, size, size)
+
     def maximise(self, statistics: EventSums, context: FitContext) -> Self:
         gradient, rows, events, information, _ = statistics
         if information is None:
@@ -293,13 +298,12 @@ class DiscreteRegression(TableEmission):
             rows = jnp.broadcast_to(rows, events.shape)
             events, rows = (context.pooled(self._level, sums) for sums in (events, rows))
             return self._with((events + TINY * self._levels) / (rows + TINY), None)
-        step = self._newton(statistics, gradient, context)
-        # The root mean square change of the links. Its log is the exact step of a lone rate.
-        weight = jnp.trace(information[..., :: 1 + self.n_exog, :: 1 + self.n_exog], 0, 2, 3)
-        squares = jnp.abs(matmul(step.mT, matmul(information, step)))
-        size = jnp.sqrt(squares / (weight[..., None, None] + TINY)) + TINY
-        step *= jnp.minimum(1, 1.5 * jnp.log1p(size) / size)
-        moved = self._coefficients() + step.reshape(gradient.shape)
+        step = self._newton(statistics, gradient, context).reshape(gradient.shape)
+        # The root mean square change of each link. Its log1p is the exact step of a lone rate.
+        own = self._diagonal_blocks(information)
+        squares = jnp.abs(einsum("...i,...ij,...j->...", step, own, step))
+        size = jnp.sqrt(squares / (own[..., 0, 0] + TINY))[..., None] + TINY
+        moved = self._coefficients() + step * jnp.minimum(1, (0.1 + jnp.log1p(size)) / size)
         return self._with(self._means(moved[..., :1])[..., 0], self._unpacked(moved)["exog"])
 
     def precondition(self, statistics: EventSums, gradient: Free, context: FitContext) -> Free:
@@ -336,12 +340,10 @@ class DiscreteRegression(TableEmission):
     ) -> Array:
         """Whether neither the size nor the sign of some rows' links is known."""
         assert sums.information is not None
-        size, shape = 1 + self.n_exog, sums.information.shape
+        shape = sums.information.shape
         shares = np.where(self._mask(context.is_shared), 1 / self.n_regimes, 1).reshape(shape[:3])
         right = (shares[..., None] * np.eye(shape[-1])).astype(sums.rows.dtype)
-        outcomes = shape[-1] // size
-        inverse = self._solved(sums, right, context).reshape(*shape[:2], *(outcomes, size) * 2)
-        inverse = einsum("ksvivj->ksvij", inverse).reshape(*self._shape, size, size)
+        inverse = self._diagonal_blocks(self._solved(sums, right, context))
 
         def count(window: Window, weights: Array) -> Array:
             inputs, links = _inputs(window), self._links(window.exog)

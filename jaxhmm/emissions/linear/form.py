@@ -97,7 +97,7 @@ class Scorer(NamedTuple):
             # Flat, since an axis of one channel makes XLA's reduction eight times slower.
             flat = (-1, residuals.shape[-1])
             squares = weighted.reshape(flat) * residuals.reshape(flat)
-            scatter = squares.sum(-1).reshape(cross.shape[:2])
+            scatter = matmul(squares, jnp.ones_like(squares[0])).reshape(cross.shape[:2])
         else:
             scatter = matmul(weighted, residuals.mT)
         count = gram[:, 0, 0] if form.noise.dof is None else weights.sum(-1)

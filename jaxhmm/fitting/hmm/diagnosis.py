@@ -13,6 +13,7 @@ from jaxhmm.fitting.hmm.search.objective import spare_rows
 from jaxhmm.fitting.hmm.search.programs import Outcome
 from jaxhmm.fitting.hmm.search.waves import Job
 from jaxhmm.fitting.hmm.training import FitRows
+from jaxhmm.inference.exact.autoregression import spectral_radii
 from jaxhmm.inputs.messages import InputError, Message, Option, Place
 from jaxhmm.inputs.series import Data
 
@@ -180,6 +181,11 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Message]:
             yield Message(
                 place, " is constant or a combination of other columns, so it adds nothing."
             )
+    radii = spectral_radii(job.spec.plan.model(found.arrays).emission)
+    for regime in np.flatnonzero(radii > 1):
+        yield Message(
+            f"Regime {regime} is explosive: its lags have a root of modulus {radii[regime]:.4g}."
+        )
     least = spare_rows(job.given.strength[0].max())
     if job.spec.penalised and len(spare := np.flatnonzero(found.occupancy < least)):
         which = f"Regimes {_listed(spare)} are" if len(spare) > 1 else f"Regime {spare[0]} is"

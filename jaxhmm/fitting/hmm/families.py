@@ -29,7 +29,7 @@ CHOICES = {
 }
 # Values that ask for nothing, so every family obeys them.
 NEUTRAL = {"order": 0, "form": "intercept", "covariance": "diagonal"}
-TWO_VALUED = "bernoulli" if "bernoulli" in registry.FAMILIES else "categorical"
+FOR_WORDS = ("categorical", "bernoulli")
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -124,7 +124,9 @@ def by_data(options: dict[str, Any], data: Data) -> Any:
     if not gaussian_only and _only_flags(data, pairs):
         return "categorical"
     kinds = zip(alphabets, pairs, strict=True)
-    return _Grouped("categorical" if w else TWO_VALUED if pair else "gaussian" for w, pair in kinds)
+    return _Grouped(
+        "categorical" if w else "bernoulli" if pair else "gaussian" for w, pair in kinds
+    )
 
 
 def _only_flags(data: Data, pairs: list) -> bool:
@@ -190,8 +192,13 @@ def _emission(parts: list, blueprint: Blueprint, asked: dict[str, Any], data: Da
             kind = _class_of(family, asked)
             obeyed |= kind.takes
             emissions.append(kind.template(_narrowed(blueprint, family, kind, channels)))
+        takes_words = isinstance(family, Emission) or family in FOR_WORDS
         for channel, support in zip(channels, emissions[-1].support, strict=False):
-            if blueprint.alphabets and blueprint.alphabets[channel] and not support.discrete:
+            if (
+                blueprint.alphabets
+                and blueprint.alphabets[channel]
+                and not (support.discrete and takes_words)
+            ):
                 place = data.place(None, None, channel, "y")
                 raise InputError(place, " holds words, so its family must be 'categorical'.")
     for name in asked.keys() - obeyed:

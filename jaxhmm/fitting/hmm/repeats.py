@@ -27,7 +27,7 @@ MOST_ATOMS = 3  # of a channel
 COMMONER = 2.5  # times as many rows as a neighbouring value has
 WORTH_A_FIT = 0.01  # the share of rows on atoms that could spoil a plain fit without a sign
 # The log-likelihood that chance alone can gain by giving rows a memory.
-CHANCE = 8.0
+CHANCE = 3.0
 
 
 class Repeats(NamedTuple):
@@ -124,7 +124,7 @@ def with_atoms(
         old, new = waves.examine(job, plain, wins), waves.examine(inflated, rival, wins)
         # Regimes that only bend a density to the data's shape explain nothing about time.
         memory, more = (found.log_likelihood - found.independent for found in (old, new))
-        same = (memory > CHANCE) & (more < memory + CHANCE)
+        same = plain.in_runs & (more < memory + CHANCE)
         if (regular := wins & ~plain.constant.any((1, 2))).any():
             # No regime sits on an atom, so ask only whether the atoms distort the estimates.
             kept = plain._replace(arrays=_inflated(job, plain.arrays, repeats.atoms, shares).arrays)

@@ -1,7 +1,7 @@
 """Whether a maximum is real, or a regime owes its likelihood to a few rows."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.fitting.hmm.search.em import Iterate
 from jaxhmm.fitting.hmm.search.objective import Objective
@@ -13,6 +13,12 @@ FEWEST_REPEATS = 5  # fewer equal values may be a coincidence
 SIGNIFICANT = 4  # standard errors
 
 
+def persists(found: Iterate) -> Bool[Array, " regimes"]:
+    """Whether each regime follows itself more often than chance would have it."""
+    rows, share = found.occupancy, found.occupancy / found.occupancy.sum()
+    return (found.stay - share) * jnp.sqrt(rows) > SIGNIFICANT * jnp.sqrt(share * (1 - share))
+
+
 def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[Array, ""], Array]:
     """The grade of a point, its score beside others, and whether its thin regimes are episodes."""
     given, rows, stay = objective.setting.given, found.occupancy, found.stay
@@ -20,10 +26,8 @@ def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[A
     thin, narrow, constant = emission.collapse(rows, objective.of_emission)
     # Beside a density, a constant regime has no bound on its likelihood. Unless the data's
     # resolution or atoms make the two comparable, only persistence shows that it is real.
-    share = rows / rows.sum()
-    persists = (stay - share) * jnp.sqrt(rows) > SIGNIFICANT * jnp.sqrt(share * (1 - share))
     repeats = constant.any(1) & (rows > FEWEST_REPEATS - 0.5)
-    collapsed = repeats & (constant & ~given.comparable).any(1) & ~persists & (share < 1)
+    collapsed = repeats & (constant & ~given.comparable).any(1) & ~persists(found) & (len(rows) > 1)
     thin = (thin | (narrow & (stay < 0.5) & ~repeats)) & ~given.allows_thin & (len(rows) > 1)
     grade = jnp.where(collapsed.any(), COLLAPSED, jnp.where(thin.any(), THIN, SOUND))
     grade, score = jnp.where(jnp.isfinite(found.value), grade, UNDEFINED), found.value

@@ -22,7 +22,7 @@ from jaxhmm.emissions.base import weighted_moments
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
 from jaxhmm.fitting.hmm.search import multistart
-from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN
+from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN, persists
 from jaxhmm.fitting.hmm.search.excerpt import excerpt
 from jaxhmm.fitting.hmm.search.multistart import Budget, Multistart
 from jaxhmm.fitting.hmm.search.objective import (
@@ -73,6 +73,7 @@ class Outcome(NamedTuple):
     n_values: Float[Array, " channels"]
     single_bic: Float[Array, ""]  # no less than the one-regime fit's; NaN if that was not tried
     constant: Bool[Array, "regimes channels"]
+    in_runs: Bool[Array, ""]  # whether every constant regime persists
     dead: Bool[Array, " channels"]
     floor: Float[Array, " channels"]
     noise: Float[Array, " channels"]  # to check that the caller's precision resolves it
@@ -216,7 +217,10 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
     weights = rough_weights(model, window, occupancy)[1]
     strength = model.emission.weak_prior(window, weights, context)
     (thin, _, constant), by_variance = model.emission.collapse(occupancy, context), jnp.bool(False)
-    chain_runs_off = model.chain.runs_off()
+    chain_runs_off, in_runs = (
+        model.chain.runs_off(),
+        jnp.all(persists(best.found) | ~constant.any(1)),
+    )
     if spec.sort_by is not None:
         order, by_variance = sorting(objective, model, weights)
         chain, emission = model.chain.renumbered(order), model.emission.renumbered(order)
@@ -248,6 +252,7 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
         n_values=observations.n_values,
         single_bic=one_regime * jnp.log(observations.n_rows) - 2 * (search.single - jacobian),
         constant=constant,
+        in_runs=in_runs,
         dead=setting.dead,
         floor=setting.floor * scale**2,
         noise=jnp.full_like(scale, jnp.inf) if noise is None else noise,

@@ -1,6 +1,6 @@
 """Time `fit_hmm` beside statsmodels, hmmlearn and dynamax.
 
-python benchmarks/speed_fit.py [--work start|em|default|separate|large]
+python benchmarks/speed_fit.py [--work start|em|default|many|separate|large]
 
 No peer computes standard errors. The EM peers have flat priors, and run just the steps that bring
 them within 0.01 of our log-likelihood (or 1e-7 of it), which a user would not know beforehand.
@@ -16,6 +16,7 @@ import numpy as np
 import peers
 import timing
 from dynamax.hidden_markov_model import DiagonalGaussianHMM
+from hmmlearn.hmm import GaussianHMM
 
 import jaxhmm as jh
 
@@ -27,8 +28,8 @@ def problem(series, rows, regimes, channels, order, separation=2.0):
     rng = np.random.default_rng(rows + regimes)
     truth = peers.Parameters.draw(rng, regimes, channels, order, separation)
     off = rng.choice([-0.5, 0.5], truth.sd.shape) / np.sqrt(channels)
-    moves = 0.8 * np.eye(regimes) + 0.2 / regimes
-    start = peers.Parameters(moves, truth.intercept + off, 0 * truth.ar, 1.2 * truth.sd)
+    transition = 0.8 * np.eye(regimes) + 0.2 / regimes
+    start = peers.Parameters(transition, truth.intercept + off, 0 * truth.ar, 1.2 * truth.sd)
     shape = f"{series:,} x {rows:,}, K={regimes}, D={channels}, p={order}"
     return truth.sample(rng, series, rows), start, shape
 
@@ -127,6 +128,20 @@ def by_default(table):
         table.add("default fit", shape, timing.race(calls, at_least))
 
 
+def many_regimes(table, rows=3000, regimes=8, channels=6):
+    """Against the best of five of hmmlearn's default fits, each run until it converges."""
+    for separation, covariance in ((2.0, "diagonal"), (1.0, "diagonal"), (2.0, "full")):
+        [y], _, shape = problem(1, rows, regimes, channels, 0, separation)
+
+        def five_starts(y=y, kind=covariance[:4]):
+            fits = (GaussianHMM(regimes, kind, n_iter=200, random_state=seed) for seed in range(5))
+            return max(model.fit(y).monitor_.history[-1] for model in fits)
+
+        ours = fitted(y, regimes, covariance=covariance, initial="free")
+        timings = timing.race({"jaxhmm": ours, "hmmlearn": five_starts}, at_least)
+        table.add(f"default fit, {covariance}, {separation:g} sd apart", shape, timings)
+
+
 def separately(table, series=1000, timed=10):
     y, start, shape = problem(series, 700, 2, 1, 1)
 
@@ -157,6 +172,7 @@ WORK = {
     "start": from_a_start,
     "em": by_em,
     "default": by_default,
+    "many": many_regimes,
     "separate": separately,
 }
 

@@ -94,7 +94,8 @@ class Observations(NamedTuple):
             return jnp.sum(once * part.usable), jnp.sum(once * part.observed, 1)
 
         counts = sum_over_rows(count, window, jnp.ones_like(window.y[:1]))
-        features = initialise.describe(window, emission.n_regimes) if restarts else None
+        clusters = restarts and emission.n_regimes > 1
+        features = initialise.describe(window, emission.n_regimes) if clusters else None
         return cls(batches, window, transitions, *counts, features)
 
 
@@ -203,10 +204,9 @@ class Objective:
     def _started(self, model: Any, weights: Array, start: Start) -> tuple[Any, Array]:
         """A model to take a first M-step from, and the weights for that step."""
         batches, window, _, _, _, features = self.observations
-        assert features is not None
         usable, draws, old = window.usable, start.draws, self.by_regime(weights)
         new = jnp.ones_like(old)
-        if self.regimes > 1:
+        if features is not None:
             points = initialise.points_of(features, usable, draws)
             spare = self.spare(old.sum(1)) if self.spec.prunes else None
             new = jnp.where(

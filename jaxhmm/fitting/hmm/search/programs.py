@@ -36,6 +36,7 @@ from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
 from jaxhmm.fitting.hmm.search.scaling import aliased, scaling_of, some_steps
 from jaxhmm.fitting.hmm.training import Padded
 
+WIDE_ROW = 16
 UNBOUNDED = np.int32(2**30)
 
 
@@ -90,7 +91,9 @@ def _effort(spec: Specification, *given: Any, passes: int = 1) -> xla.Effort:
     work = sum(y.size for y in arrays) * spec.states * max(spec.lanes) * passes
     if work <= xla.SMALL_WORK and passes == 1:
         return xla.QUICKEST
-    return xla.effort_for(work // 2, split=len(arrays[0]) == 1 and arrays[0].shape[-1] > 4)
+    # Less effort compiles three times as fast, and these loops of small operations lose nothing.
+    wide = len(arrays[0]) == 1 and arrays[0].shape[-1] > WIDE_ROW
+    return xla.WIDE if wide and work > xla.SMALL_WORK_ONCE else (*xla.QUICK, *xla.UNSPLIT)
 
 
 def _looped(spec: Specification, together: int, *given: Any) -> xla.Effort:

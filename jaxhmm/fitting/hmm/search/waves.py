@@ -74,6 +74,8 @@ def solve(job: Job, which: np.ndarray | None = None, into: Outcome | None = None
             run = functools.partial(_searched, spec, 1, draws, max(1, CPU_SLICE // (step * ROUND)))
             return _in_waves(run, (briefs, budgets), 1, report)
         together = max(1, min(CPU_LANES // spec.lanes[0], CPU_STEP // step))
+        if spec.plan.sizes.regimes == 1 and step >= SHORT // 2:
+            together = 1  # with no chain to run, lanes would only wait for the slowest
         run = functools.partial(_searched, spec, together, draws, None)
 
         def on_cores(*items: Any) -> Outcome:

@@ -321,8 +321,11 @@ def shares(counts: Array, old: Array, held: Any) -> Array:
 
 def share_step(gradient: Array, counts: Array, probs: Array) -> Array:
     """`precondition` for probabilities along the last axis, given the `counts` of each outcome."""
-    # The mean of seen and expected keeps a step short where those differ by a large factor.
-    return gradient / ((counts + probs * counts.sum(-1, keepdims=True)) / 2 + 1e-8)
+    # The logarithmic mean of seen and expected makes the step EM's, however far apart they are.
+    seen, expected = counts + 1e-12, probs * counts.sum(-1, keepdims=True) + 1e-12
+    ratio = jnp.log(seen / expected)
+    near = jnp.abs(ratio) < 1e-2
+    return gradient / (jnp.where(near, seen, (seen - expected) / (ratio + near)) + 1e-9)
 
 
 def entry_name(path: str, index: tuple[int, ...]) -> str:

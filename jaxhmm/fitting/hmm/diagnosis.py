@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxhmm.core import status
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.fitting.hmm.repeats import Repeats
 from jaxhmm.fitting.hmm.restrictions import EMISSION
 from jaxhmm.fitting.hmm.search.degeneracy import COLLAPSED, THIN, UNDEFINED
@@ -54,8 +55,11 @@ def check_data(data: Data, job: Job, model: Any) -> None:
             f" has {usable} usable row(s), too few to support {sizes.regimes} regime(s) "
             f"of order {emission.order}.",
         )
-    context = job.spec.restrictions.entries(model).context().part(EMISSION)
-    if shortage := emission.shortage(usable * sizes.regimes**job.spec.penalised, context):
+    rows, shortage = usable * sizes.regimes**job.spec.penalised, None
+    if emission.shortage(rows, FitContext()):  # restrictions can only make it less
+        context = job.spec.restrictions.entries(model).context().part(EMISSION)
+        shortage = emission.shortage(rows, context)
+    if shortage:
         raise CannotSupport(Option("y"), f" has {usable} usable rows, too few for ", shortage)
     if not seen.all():
         raise InputError(_channel(data, seen.argmin()), " is missing in every row; drop it.")

@@ -56,13 +56,21 @@ def find(rows: FitRows, order: int, weight: float, marked: np.ndarray, share: fl
 
 def _may_hold_outliers(values: Values, weight: float) -> Bool[np.ndarray, "fits channels"]:
     """A quick look, which nearly all data pass: does the range dwarf a typical deviation?"""
-    width = np.fmax.reduce(values, 1) - np.fmin.reduce(values, 1)
+    width = _extreme(np.fmax, values) - _extreme(np.fmin, values)
     stride = 1 + values.shape[1] // 128
     some = np.sort(values[:, ::stride], 1)  # NaN comes last
     count = np.sum(some == some, 1, keepdims=True)
     low, high = (np.take_along_axis(some, count * n // 4, 1)[:, 0] for n in (1, 3))
     # A quarter of the values lie at least half this range of quartiles from any centre.
     return ~(32 * width**2 <= weight * stride * count[:, 0] * (high - low) ** 2)
+
+
+def _extreme(which: np.ufunc, values: Values) -> Float[np.ndarray, "fits channels"]:
+    # NumPy reduces narrow rows ten times more slowly than wide ones.
+    fits, rows, channels = values.shape
+    if rows % 64 == 0:
+        values = which.reduce(values.reshape(fits, -1, 64 * channels), 1).reshape(fits, 64, -1)
+    return which.reduce(values, 1)
 
 
 def _isolated(values: np.ndarray, weight: float, share: float) -> np.ndarray:

@@ -82,6 +82,8 @@ class Restrictions:
 
     def _groups(self, model: HMM) -> dict[str, np.ndarray]:
         """The entries of one name are equal; with several names, entry by entry."""
+        if not self.tied:
+            return {}
         found = trainable(model)
         ends = np.cumsum([0, *(item.value.size for item in found.values())])
         groups = np.zeros(ends[-1], int)
@@ -106,6 +108,8 @@ class Restrictions:
 
     def check_effect(self, model: HMM) -> None:
         """Refuse a `switching` that leaves the regimes nothing to differ in."""
+        if SWITCHES.keys() <= set(self.switching):
+            return
         entries, regimes = self.entries(model), model.chain.n_regimes
         each = [
             (entries.shared.get(path, False) | entries.held.get(path, False) * _alike(item.value))

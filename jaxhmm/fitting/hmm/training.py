@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.core.parameters import Block
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import Data, Rows
 
@@ -20,7 +21,7 @@ class Padded(NamedTuple):
     lengths: Int[Array, "... series"]
 
 
-class FitRows(eqx.Module):
+class FitRows(Block):
     """All the series of one fit or, unless `pooled`, of a fit each."""
 
     batches: tuple[Padded, ...]

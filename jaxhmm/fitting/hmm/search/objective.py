@@ -159,7 +159,7 @@ class Objective:
         _, _, _, rows, values, _ = self.observations
         asked = self.setting.given.tolerance
         rounding = 2 * jnp.finfo(values.dtype).eps * values.sum()
-        return jnp.where(asked > 0, asked, 1e-6 + 1e-9 * rows) + rounding
+        return jnp.where(asked > 0, asked, 1e-5 + 5e-9 * rows) + rounding
 
     def spare(self, occupancy: Array) -> Bool[Array, " regimes"]:
         """The regimes that have little more than their imaginary rows."""

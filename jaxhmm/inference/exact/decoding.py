@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum, total
 from jaxhmm.core.engine import Length
-from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
 from jaxhmm.inference.exact.forward_backward import paths
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, MaxSemiring
@@ -59,7 +58,7 @@ def predicted(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key:
 def residuals(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
     value, _, logs = _log_distributions(engine, belief, rows, length)
     probs = jnp.exp(logs) if engine.emission.memory else _to_regimes(engine, logs)
-    window = Window.of(rows, belief.history)
+    window = engine.emission.window(rows, belief.history)
     tails = jax.vmap(engine.emission.tails, -1)(window.y, window.lags, window.exog)
     below, above = (einsum("tk,tkd->td", probs, tail.reshape(*probs.shape, -1)) for tail in tails)
     # From the nearer tail, where the probability has its digits.

@@ -13,7 +13,6 @@ from jaxhmm.backend.numerics import log_sum_exp
 from jaxhmm.chains.graphs import Paths
 from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.estimation import FitContext, Weighted
-from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
 from jaxhmm.inference.exact.forward_backward.outputs import bounded_exp
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
@@ -85,7 +84,7 @@ def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> 
     An `anchor` is the emission, held still: its statistics may give the gradient faster than
     differentiating through the rows does.
     """
-    window, weights = Window.of(problem.rows, problem.history), found["weights"].T
+    window, weights = problem.emission.window(problem.rows, problem.history), found["weights"].T
     if anchor is not None and not platform.is_accelerator():
         window, weights = jax.tree.map(xla.laid_out, (window, weights))
     weights = jnp.where(window.usable, weights, 0)

@@ -49,8 +49,8 @@ def labelled(graph: Graph, logs: Float[Array, "_ rows"], labels: Array | None) -
 
 def log_table_of(problem: Problem, graph: Graph) -> Float[Array, "states rows"]:
     """The log evidence of all the rows of one series."""
-    logs = problem.emission.prepared().log_table(Window.of(problem.rows, problem.history))
-    return labelled(graph, logs, problem.rows.labels)
+    window = problem.emission.window(problem.rows, problem.history)
+    return labelled(graph, problem.emission.prepared().log_table(window), problem.rows.labels)
 
 
 @dataclasses.dataclass
@@ -71,8 +71,9 @@ class TileReader:
             )
         return flat.reshape(layout.lanes, -1)
 
-    def _read(self, tile: Tile, array: Array, extra: int = 0) -> Float[Array, "columns cells"]:
-        """A tile of what `_cut` gave, and `extra` more rows, as (columns, rows * width)."""
+    def _read(self, tile: Tile, array: Array, own: bool = False, extra: int = 0) -> Array:
+        """A tile of what `_cut` gave, and `extra` more rows, as (columns, rows * width). For a
+        block of which each lane has its `own`, it is (width, columns, rows) instead."""
         layout = self.layout
         columns = array.shape[1] // (layout.span + extra)
 
@@ -80,27 +81,30 @@ class TileReader:
             return Tile(layout, lane, block).read(array, columns, extra)
 
         def transposed(piece: Array) -> Array:
-            return piece.reshape(layout.width, -1, columns).T.ravel()
+            piece = piece.reshape(layout.width, -1, columns)
+            return (piece.mT if own else piece.T).ravel()
 
-        if layout.width == 1:
-            return transposed(read(array, *tile[1:3])).reshape(columns, -1)
+        shape = (layout.width, columns, -1) if own else (columns, -1)
+        if layout.width == 1 or (own and columns == 1):
+            return transposed(read(array, *tile[1:3])).reshape(shape)
         # First into the cache, and then flat, or XLA would only relabel the axes.
-        return self._apart(transposed, self._apart(read, array, *tile[1:3])).reshape(columns, -1)
+        return self._apart(transposed, self._apart(read, array, *tile[1:3])).reshape(shape)
 
     def _apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return (xla.apart(function) if self.hints else function)(*arguments)
 
     def _over_lanes(
-        self, function: Callable, block: Any, own: bool, tile: Tile, data: Any
-    ) -> Array:
-        """`function(block, data)`, where each array ends in an axis of rows * width."""
-
+        self, function: Callable, block: Any, own: bool, tile: Tile, *data: Any
+    ) -> Float[Array, "... cells"]:
+        """`function(block, *data)`, for data from `_read`."""
         if not own:
-            return function(block, data)
+            return function(block, *data)
         arrays, rest = eqx.partition(block, eqx.is_array)
-        each = jax.vmap(lambda a, d: function(eqx.combine(a, rest), d), (0, -1), -1)
-        found = each(jax.tree.map(tile.of_lanes, arrays), jax.tree.map(self._by_lane, data))
-        return found.reshape(*found.shape[:-2], -1)
+        each = jax.vmap(lambda arrays, *data: function(eqx.combine(arrays, rest), *data))
+        # Each lane's rows lie together while they are scored, since only a last axis is vectorised.
+        found = self._apart(each, jax.tree.map(tile.of_lanes, arrays), *data)
+        flat = self._apart(lambda a: a.T.ravel(), found.reshape(len(found), -1))
+        return flat.reshape(*found.shape[1:-1], -1)
 
     def _by_lane(self, array: Array) -> Array:
         return array.reshape(*array.shape[:-1], self.layout.rows, self.layout.width)
@@ -123,7 +127,7 @@ class TileReader:
         if covariates is not None:
             ahead = self._cut(covariates[:, 1:], BLANK.covariates)
             return lambda tile: self._by_lane(
-                self._over_lanes(encoded, chain, own, tile, self._read(tile, ahead))
+                self._over_lanes(encoded, chain, own, tile, self._read(tile, ahead, own))
             )
         if own:
             each = jax.vmap(encoded, out_axes=-1)(chain)[:, :, 0]
@@ -134,8 +138,9 @@ class TileReader:
     def _tables(self) -> Callable[[Tile], Array]:
         """A tile's log evidence: (S, rows * width)."""
         layout, graph, rows = self.layout, self.semiring.graph, self.problem.rows
-        prepare = eqx.filter_vmap(_prepared) if self.own_emissions else _prepared
-        emission = self._in_lanes(prepare(self.problem.emission), self.own_emissions)
+        own = self.own_emissions
+        prepare = eqx.filter_vmap(_prepared) if own else _prepared
+        emission = self._in_lanes(prepare(self.problem.emission), own)
         y = self._cut(rows.y, BLANK.y)
         exog = None if rows.exog is None else self._cut(rows.exog, BLANK.exog)
         labels = None if rows.labels is None else self._cut(rows.labels[..., None], BLANK.labels)
@@ -146,13 +151,16 @@ class TileReader:
                 before = jnp.concatenate([before, tails[:, :-1]], 1)
             y = self._apart(jnp.hstack, [before.reshape(layout.lanes, -1), y])
 
+        def score(emission: Any, values: Array, given: Array | None) -> Array:
+            stride = 1 if own else layout.width
+            starts = range(order * stride, -1, -stride)
+            now, *lags = (values[:, start : start + layout.rows * stride] for start in starts)
+            given = stack_or_empty([], now[0]) if given is None else given
+            return emission.log_table(Window.masking(now, stack_or_empty(lags, now), given))
+
         def table(tile: Tile) -> Array:
-            values, cells = self._read(tile, y, order), layout.rows * layout.width
-            starts = range(order * layout.width, -1, -layout.width)
-            now, *lags = (values[:, start : start + cells] for start in starts)
-            given = stack_or_empty([], now[0]) if exog is None else self._read(tile, exog)
-            window = Window.masking(now, stack_or_empty(lags, now), given)
-            logs = self._over_lanes(_log_table, emission, self.own_emissions, tile, window)
+            given = None if exog is None else self._read(tile, exog, own)
+            logs = self._over_lanes(score, emission, own, tile, self._read(tile, y, own, order), given)
             return labelled(graph, logs, None if labels is None else self._read(tile, labels))
 
         return table
@@ -160,7 +168,3 @@ class TileReader:
 
 def _prepared(emission: Emission) -> Any:
     return emission.prepared()
-
-
-def _log_table(emission: Any, window: Window) -> Array:
-    return emission.log_table(window)

@@ -58,11 +58,12 @@ class LogSemiring:
     graph: Graph
     zero = -np.inf
     one = 0.0
+    most_sliced = LARGEST_SLICED
 
     @property
     def _is_small(self) -> bool:
-        """Whether to multiply slices, where XLA might store a whole product and slice that."""
-        return self.graph.width == 1 and self.graph.regimes <= LARGEST_SLICED
+        """Whether to multiply slices, where XLA might store a whole product and then add it up."""
+        return self.graph.width == 1 and self.graph.regimes <= self.most_sliced
 
     def encode(self, logs: Array) -> Array:
         return logs
@@ -124,6 +125,7 @@ class ScaledSemiring(LogSemiring):
 
     zero = 0.0
     one = 1.0
+    most_sliced = 32  # where each lane has its own matrix
 
     def encode(self, logs: Array) -> Array:
         return jnp.exp(logs)

@@ -105,12 +105,12 @@ class ForwardBackward(TileReader):
         return close | ~total(message > self.semiring.zero, jnp.logical_or)
 
     def _scan(
-        self, step: Callable, message: Array, transitions: Array, *inputs: Array, reverse: bool
+        self, step: Callable, message: Any, transitions: Array, *inputs: Array, reverse: bool
     ) -> Any:
         """Run `step(row, message, transitions, *inputs)` over a tile's rows."""
 
         def loop(message: Array, transitions: Array, *inputs: Array) -> Any:
-            def advance(carry: tuple[Any, Array], _: None) -> Any:
+            def advance(carry: tuple, _: None) -> Any:
                 row, message = carry
                 own = _at(transitions, row, 2) if transitions.ndim == 4 else transitions
                 message, found = step(row, message, own, *inputs)
@@ -137,11 +137,14 @@ class ForwardBackward(TileReader):
             filtered, norm = semiring.absorb(prior, _at(evidence, row, 1))
             return semiring.push(filtered, transitions), (filtered if keeps_rows else None, norm)
 
+        def opened(table: Array, log_prior: Array) -> tuple[Array, Array]:
+            first = table[:, : layout.width]
+            return first + log_prior, outputs.is_blank(first)
+
         def body(tile: Tile, prior: Array, buffers: dict) -> tuple[Array, dict]:
             table = self._apart(lambda *at: tables(Tile(layout, *at)), *tile[1:3])
-            blank = self._apart(outputs.is_blank, table) if "terms" in self.wanted else None
             opening = jnp.where(tile.row == 0, tile.of_lanes(log_prior, 1), 0)
-            first = self._apart(lambda table, more: table[:, : layout.width] + more, table, opening)
+            first, first_blank = self._apart(opened, table, opening)
             table = lax.dynamic_update_slice(table, first, (0, 0))
             peak = self._apart(peak_of, table)
             evidence = self._by_lane(self._apart(lambda t, p: semiring.encode(t - p), table, peak))
@@ -155,11 +158,14 @@ class ForwardBackward(TileReader):
                 last = jnp.clip(rows_left - 1 - tile.row, 0, layout.rows - 1)[None, None]
                 return semiring.log(jnp.take_along_axis(filtered, last, 0, mode="clip")[0])
 
+            def terms() -> Array:
+                found = self._apart(partial(self._terms), norms.ravel(), peak, table)
+                first = outputs.zero_where(first_blank, found[: layout.width])
+                return self._by_lane(lax.dynamic_update_slice(found, first, (0,)))
+
             values = {
                 "total": lambda: self._sum_terms(norms.ravel(), peak, real.ravel()),
-                "terms": lambda: self._by_lane(
-                    self._apart(partial(self._terms), norms.ravel(), peak, blank)
-                ),
+                "terms": terms,
                 "filtered": lambda: outputs.to_regimes(semiring.graph, semiring.plain(filtered)),
                 "log_states": lambda: semiring.log(filtered),
                 "evidence": lambda: evidence.swapaxes(0, 1),
@@ -171,11 +177,12 @@ class ForwardBackward(TileReader):
         keeps_rows = bool(self.wanted - {"total", "terms"})
         return Pass(body, self._uninformed(), reverse=False)
 
-    def _terms(self, norms: Float[Array, " cells"], peak: Array, blank: Array) -> Array:
+    def _terms(self, norms: Float[Array, " cells"], peak: Array, table: Array) -> Array:
         quick = (
             self.hints and isinstance(self.semiring, ScaledSemiring) and norms.dtype == np.float64
         )
-        return outputs.zero_where(blank, (quick_log if quick else self.semiring.log)(norms) + peak)
+        terms = (quick_log if quick else self.semiring.log)(norms) + peak
+        return outputs.zero_where(outputs.is_blank(table), terms)
 
     def _sum_terms(self, norms: Array, peak: Array, real: Array) -> Float[Array, " width"]:
         """Each lane's log-likelihood of its `real` rows in this tile. Arrays are flat."""
@@ -201,29 +208,41 @@ class ForwardBackward(TileReader):
 
     @property
     def _reads_evidence(self) -> bool:
-        """Whether the backward pass must also be right for states that the filter has ruled out."""
-        return "slopes" in self.wanted and not isinstance(self.semiring, ScaledSemiring)
+        """Whether the backward pass reads the evidence again. That saves one of its two products
+        with the transitions, and is also right for states that the filter has ruled out."""
+        semiring = self.semiring
+        if isinstance(semiring, ScaledSemiring):
+            return semiring.graph.regimes > LARGEST_SLICED
+        return "slopes" in self.wanted or ("path" not in self.wanted and semiring.graph.width == 1)
 
     def _backward(self) -> Pass:
         semiring, graph = self.semiring, self.semiring.graph
         transitions, remaining = self.transitions, self.remaining
-        revises = bool(self.wanted & outputs.FROM_REVISIONS)
-        exact_sums = "smoothed" in self.wanted and isinstance(semiring, ScaledSemiring)
+        scaled = isinstance(semiring, ScaledSemiring)
+        # Added up while they are in registers, and multiplied by the transitions afterwards.
+        adds_counts = scaled and self.hints and "counts" in self.wanted
+        revises = self.wanted & outputs.FROM_REVISIONS
+        keeps_revisions = revises - {"counts", "slopes"} if adds_counts else revises
 
-        def step(
-            row: Array, later: Array, transitions: Array, filtered: Array, last_row: Array
-        ) -> Any:
-            filtered = _at(filtered, row, 0)
-            smoothed = semiring.look_back(later, filtered, transitions, row >= last_row)
-            revision = semiring.revision(later, filtered, transitions) if revises else None
+        def from_smoothed(later: Array, transitions: Array, is_last: Array, filtered: Array) -> tuple:
+            smoothed = semiring.look_back(later, filtered, transitions, is_last)
+            exact_sums = scaled and "smoothed" in self.wanted
             shown = semiring.divide(smoothed, semiring.add(smoothed)) if exact_sums else smoothed
-            return smoothed, (shown, revision)
+            return smoothed, shown, lambda: semiring.revision(later, filtered, transitions)
 
-        def step_with_evidence(row: Array, later: Array, transitions: Array, *given: Array) -> Any:
-            filtered, evidence = (_at(array, row, 0) for array in given[:2])
-            ahead = jnp.where(row >= given[2], semiring.one, semiring.pull(later, transitions))
-            smoothed, norm = semiring.absorb(filtered, ahead)
-            return semiring.absorb(ahead, evidence)[0], (smoothed, semiring.divide(later, norm))
+        def from_evidence(later: Array, transitions: Array, is_last: Array, *given: Array) -> tuple:
+            ahead = jnp.where(is_last, semiring.one, semiring.pull(later, transitions))
+            smoothed, norm = semiring.absorb(given[0], ahead)
+            return semiring.absorb(ahead, given[1])[0], smoothed, lambda: semiring.divide(later, norm)
+
+        def step(row: Array, carry: tuple, transitions: Array, last_row: Array, *kept: Array) -> Any:
+            (later, sums), is_last, given = carry, row >= last_row, [_at(a, row, 0) for a in kept]
+            look_back: Callable = from_evidence if self._reads_evidence else from_smoothed
+            later, smoothed, revision = look_back(later, transitions, is_last, *given)
+            revised = revision() if revises else None
+            if adds_counts:
+                sums += given[0][:, None] * jnp.where(is_last, 0, revised)
+            return (later, sums), (smoothed, revised if keeps_revisions else None)
 
         def path(smoothed: Array) -> Array:
             regimes = (np.arange(graph.states, dtype=np.int32) // graph.width)[:, None, None]
@@ -233,15 +252,16 @@ class ForwardBackward(TileReader):
         def body(tile: Tile, later: Array, buffers: dict) -> tuple[Array, dict]:
             kept = [tile.recall(buffers[name]) for name in self._scratch]
             own, last_row = transitions(tile), tile.of_lanes(remaining) - 1 - tile.row
-            advance: Callable = step_with_evidence if self._reads_evidence else step
-            later, (smoothed, revisions) = self._scan(
-                advance, later, own, *kept, last_row, reverse=True
-            )
+            shape = (graph.states, graph.regimes, len(last_row))
+            carry = later, jnp.zeros(shape, later.dtype) if adds_counts else None
+            (later, sums), (smoothed, revisions) = self._scan(step, carry, own, last_row, *kept, reverse=True)
             own = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own[None]
             block = outputs.SmoothedBlock(
                 semiring, kept[0], semiring.plain(smoothed), revisions, own, last_row
             )
             values = block.results(self.problem.emission.memory)
+            if adds_counts:
+                values["counts"] = lambda: sums * own[0]
             values["path"] = lambda: self._apart(path, smoothed)
             # Rounding would otherwise build up over a million rows.
             later = semiring.divide(later, semiring.add(later))

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxhmm.backend import deferred, platform
-from jaxhmm.backend.numerics import if_any
+from jaxhmm.backend.numerics import float_dtype, if_any
 from jaxhmm.backend.sharding import on_each_device, open_mesh
 from jaxhmm.inference.exact.forward_backward import outputs, parallel
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
@@ -24,11 +24,13 @@ from jaxhmm.inference.exact.forward_backward.semirings import (
     smallest_scaled_transition,
 )
 from jaxhmm.inference.exact.forward_backward.sequential import ForwardBackward, kernel_width
-from jaxhmm.inference.exact.forward_backward.tiling import Layout
+from jaxhmm.inference.exact.forward_backward.tiling import VECTOR, Layout
 
 # Numbers in one tile's table: on a CPU it should transpose within the L1 cache.
 CPU_TILE, ACCELERATOR_TILE = 2**14, 2**22
 ACCELERATOR_LANES = 2**13
+CACHED_VALUES = 2**16  # of the series that are summed up together
+SHORTEST_ALONE = 2**13
 FOLDED_LANES, SHORTEST_FOLDED = 8, 2**12
 
 Mixing = Literal["dense", "sparse", "never", "unknown"]
@@ -90,8 +92,8 @@ def _as_batch(problem: Problem) -> Problem:
     return Problem(*problem[:2], *jax.tree.map(lambda a: jnp.asarray(a)[None], problem[2:]))
 
 
-def _first(found: dict[str, Array]) -> dict[str, Array]:
-    return jax.tree.map(lambda array: array[0], found)
+def _first(batch: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0] if eqx.is_array(leaf) else leaf, batch)
 
 
 def _batched(batch: "_Batch", rest: Problem, now: bool) -> Any:
@@ -139,8 +141,16 @@ class _Batch(NamedTuple):
         """Which parts of the problem have an axis of series."""
         return *self[1:], *[True] * (len(Problem._fields) - 2)
 
+    @property
+    def _multiplies_matrices(self) -> bool:
+        semiring = self.request.semiring
+        return isinstance(semiring, ScaledSemiring) and semiring.multiplies_matrices(1)
+
     def each(self, function: Callable, problem: Problem, *more: Any) -> Any:
         """Map a function of one series' problem, and of its part of `more`."""
+        if len(problem.length) == 1:  # XLA's sums are ten times slower with an axis of one
+            parts = map(lambda own, part: _first(part) if own else part, self.owns, problem)
+            return jax.tree.map(lambda a: a[None], function(Problem(*parts), *_first(more)))
         axes: Any = (eqx.if_array(0) if own else None for own in self.owns)
         return eqx.filter_vmap(function, in_axes=(Problem(*axes), *[0] * len(more)))(problem, *more)
 
@@ -205,8 +215,15 @@ class _Batch(NamedTuple):
         )
 
     def _finished(self, problem: Problem, found: dict[str, Array]) -> Any:
-        finish = self.request.finish
-        return found if finish is None else self.each(finish, problem, found)
+        if (finish := self.request.finish) is None:
+            return found
+        series, length, channels = problem.rows.y.shape
+        most = CACHED_VALUES // (length * channels * self.request.semiring.graph.regimes)
+        if platform.is_accelerator() or open_mesh(problem.rows) is not None:
+            most = series
+        return self._by_panel(
+            lambda part, found: self.each(finish, part, found), max(most, 1), problem, found
+        )
 
     def _in_parallel(self, problem: Problem, grouping: Grouping) -> Any:
         def run(batch: _Batch) -> dict[str, Array]:
@@ -225,22 +242,38 @@ class _Batch(NamedTuple):
         return self._finished(problem, passes.run())
 
     def _in_panels(self, problem: Problem, cpu: bool) -> Any:
-        """A large batch goes panel by panel, so that only its input and results leave the cache."""
-        series, layout = len(problem.length), self._layout(problem, cpu)
-        if (size := layout.panel) == series:
+        series, length, _ = problem.rows.y.shape
+        if series == 1 and any(self[1:]):
+            blocks = (_first(b) if own else b for b, own in zip(problem[:2], self[1:], strict=True))
+            return _Batch(self.request, False, False)._in_panels(Problem(*blocks, *problem[2:]), cpu)
+        layout = self._layout(problem, cpu)
+        # Chunks of one series share its transitions, so each step is one product of matrices.
+        alone = cpu and self._multiplies_matrices and self.own_chains and length >= SHORTEST_ALONE
+        if alone and open_mesh(problem.rows) is None:
+            return self._by_panel(lambda part: self._in_panels(part, cpu), 1, problem)
+        if layout.panel == series:
             return self._in_tiles(problem, layout, cpu)
+        return self._by_panel(lambda part: self._in_panels(part, cpu), layout.panel, problem)
+
+    def _by_panel(self, work: Callable, size: int, problem: Problem, *more: Any) -> Any:
+        """`work` on `size` series at a time, so that only its input and results leave the cache.
+
+        Unlike `map_in_batches`, it leaves shared parts alone, and never copies a whole result.
+        """
+        if (series := len(problem.length)) <= size:
+            return work(problem, *more)
 
         def visit(number: Array, results: Any) -> Any:
             # The last panel overlaps the one before it, and repeats some of its work.
             first = jnp.minimum(number * size, series - size)
-            at = {"start_index": first, "axis": 0, "allow_negative_indices": False}
+            at: dict = {"start_index": first, "axis": 0, "allow_negative_indices": False}
 
             def take(leaf: Any) -> Any:
                 is_array = eqx.is_array(leaf)
                 return lax.dynamic_slice_in_dim(leaf, slice_size=size, **at) if is_array else leaf
 
             parts = map(lambda own, p: jax.tree.map(take, p) if own else p, self.owns, problem)
-            found = self._in_panels(Problem(*parts), cpu)
+            found = work(Problem(*parts), *jax.tree.map(take, more))
             return jax.tree.map(partial(lax.dynamic_update_slice_in_dim, **at), results, found)
 
         blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.like(problem))
@@ -257,6 +290,10 @@ class _Batch(NamedTuple):
         width = kernel_width(request.semiring, self.own_chains)
         if width < 16:
             width = max(1, min(256, 2**13 // graph.states))
+        if self._multiplies_matrices:
+            # A step's messages should stay in the L1 cache, and so should the lanes' own matrices.
+            fitting = 2**14 // (graph.states * float_dtype().itemsize) // VECTOR * VECTOR
+            width = min(width, VECTOR if self.own_chains else max(fitting, 64))
         if open_mesh(problem.rows) is not None:
             width = max(width, series)  # taking a sharded batch panel by panel would gather it
         tile = CPU_TILE * (2 if request.wanted == {"total"} else 1)

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum, total
 from jaxhmm.core.engine import Length
-from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
+from jaxhmm.inference.exact.engine import ExactEngine
 from jaxhmm.inference.exact.forward_backward import paths
-from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, MaxSemiring
+from jaxhmm.inference.exact.forward_backward.semirings import MaxSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request, infer
 from jaxhmm.inputs.series import Rows
 
@@ -34,16 +34,8 @@ def pairs(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Arr
     return _answer(found["total"], found["pairs"])
 
 
-def _log_distributions(
-    engine: ExactEngine, belief: ExactBelief, rows: Rows, length: Length
-) -> tuple:
-    """The log-likelihood, and each row's filtered and predicted log probabilities of the states."""
-    problem = engine.problem(belief, rows, length)
-    found = infer(engine.request("log_states", "total"), problem)
-    covariates = None if rows.covariates is None else rows.covariates[1:].T
-    log_transitions = engine.graph.to_states(engine.chain.log_transitions(covariates))
-    later = LogSemiring(engine.graph).push(found["log_states"][:-1].T, log_transitions).T
-    return found["total"], found["log_states"], jnp.concatenate([problem.log_prior[None], later])
+def _total(terms: Float[Array, " rows"], length: Length) -> Float[Array, ""]:
+    return jnp.where(jnp.arange(len(terms)) < length, terms, 0).sum()
 
 
 def _to_regimes(engine: ExactEngine, logs: Float[Array, "rows states"]) -> Array:
@@ -51,20 +43,21 @@ def _to_regimes(engine: ExactEngine, logs: Float[Array, "rows states"]) -> Array
 
 
 def predicted(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    value, _, logs = _log_distributions(engine, belief, rows, length)
-    return _answer(value, _to_regimes(engine, logs))
+    terms, logs = engine.log_predicted(engine.problem(belief, rows, length))
+    return _answer(_total(terms, length), _to_regimes(engine, logs))
 
 
 def residuals(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
-    value, _, logs = _log_distributions(engine, belief, rows, length)
+    problem = engine.problem(belief, rows, length)
+    terms, logs = engine.log_predicted(problem)
     probs = jnp.exp(logs) if engine.emission.memory else _to_regimes(engine, logs)
-    window = engine.emission.window(rows, belief.history)
-    tails = jax.vmap(engine.emission.tails, -1)(window.y, window.lags, window.exog)
+    window = problem.emission.window(problem.rows, problem.history)
+    tails = jax.vmap(problem.emission.tails, -1)(window.y, window.lags, window.exog)
     below, above = (einsum("tk,tkd->td", probs, tail.reshape(*probs.shape, -1)) for tail in tails)
     # From the nearer tail, where the probability has its digits.
     nearer = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(probs.dtype).tiny))
     scores = jnp.where(below < above, nearer, -nearer)
-    return _answer(value, jnp.where(window.observed.T, scores, jnp.nan))
+    return _answer(_total(terms, length), jnp.where(window.observed.T, scores, jnp.nan))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import float_dtype
-from jaxhmm.core.engine import Engine, Estimate, Length
+from jaxhmm.core.distributions import Ask
+from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import history_after
+from jaxhmm.inference import predictive
 from jaxhmm.inference.kernel.gaps import LastLags
 from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights, normalised
 from jaxhmm.inference.kernel.paths import ForecastPaths
@@ -70,6 +72,14 @@ class KernelEngine(Engine):
         weights = self.method.interpolate(series, length, self._reference())
         return after, _estimate(series, weights, causal)
 
+    def one_step(
+        self, belief: KernelBelief, rows: Rows, length: Length, key: Array, ask: Ask
+    ) -> tuple[Estimate, Any]:
+        _, series, weights = self.absorb(belief, rows, length)
+        probs, lags = normalised(weights.predictive), belief.history[: self.emission.order]
+        found = predictive.each_row(self.emission, probs, rows, lags, key, ask)
+        return Estimate(probs, series.log_peak + log_below_peak(series, weights)), found
+
     def noise(self) -> Float[Array, " channels"] | None:
         return self.emission.noise()
 
@@ -88,11 +98,15 @@ class KernelEngine(Engine):
         return super().moments(belief, future, key)
 
     def simulate(
-        self, belief: KernelBelief, future: Rows, key: Array, summarise: Callable[[Array], Any]
+        self,
+        belief: KernelBelief,
+        future: Rows,
+        key: Array,
+        summarise: Callable[[Array], Any],
+        count: int = FORECAST_PATHS,
     ) -> tuple[Float[Array, "horizon regimes"], Any]:
-        weights, draws = ForecastPaths(
-            self.emission, self.method, self.evidence, belief, future
-        ).simulate(key)
+        paths = ForecastPaths(self.emission, self.method, self.evidence, belief, future)
+        weights, draws = paths.simulate(key, count)
         return normalised(weights), jax.lax.map(summarise, draws)
 
     def _blank_history(self) -> Array:

@@ -33,13 +33,13 @@ class LastLags(Block):
         age = jnp.minimum(length - end + jnp.where(end > 0, 0, self.age), LONGEST_REPLAY)
         return LastLags(values, age.astype(jnp.int32))
 
-    def replayed(self, lags: Array, draw: Callable[[Array, Array], Array], key: Array) -> Array:
-        """`lags` with the missing ones filled in, by `draw(key, lags)` through the gap."""
+    def replayed(self, lags: Array, draw: Callable[..., Array], key: Array) -> Array:
+        """`lags` with the missing ones filled in, by `draw(row, key, lags)` through the gap."""
 
         def advance(drawn: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
             ago, key = item
             seen = lags.at[ago].get(mode="fill", fill_value=jnp.nan)
-            y = jnp.where(jnp.isnan(seen), draw(key, drawn), seen)
+            y = draw(seen, key, drawn)
             return jnp.where(ago < self.age, pushed(drawn, y), drawn), None
 
         items = jnp.arange(LONGEST_REPLAY)[::-1], jax.random.split(key, LONGEST_REPLAY)

@@ -14,6 +14,7 @@ from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count, check_shape, parameter, static
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Autoregression, Gaussian
+from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.inference.kernel.densities import DensityMatching
 from jaxhmm.inference.kernel.engine import KernelEngine
 from jaxhmm.inference.kernel.likelihood import LocalLikelihood
@@ -110,6 +111,11 @@ class KernelHMM(Model):
             raise InputError(
                 f"{type(self.emission).__name__} depends on past regimes, so it goes with `HMM` "
                 "only; use `Autoregression.from_mean` here."
+            )
+        if isinstance(self.emission, RecursiveEmission):
+            raise InputError(
+                f"{type(self.emission).__name__} carries a state from row to row, so it goes with "
+                "`HMM` only."
             )
         check_shape("bandwidth", self.bandwidth, "three constants; try a grid with jax.vmap", (3,))
         for name, most in (("lags", MOST_LAGS), ("window", LONGEST_WINDOW)):

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import if_any
-from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference.kernel.method import Evidence, KernelMethod
 from jaxhmm.inference.kernel.references import References
+from jaxhmm.inference.partial_rows import completed
 from jaxhmm.inputs.series import Rows
 
 DRAWN_ROWS_AT_ONCE = 512
@@ -31,13 +31,13 @@ class ForecastPaths(NamedTuple):
     belief: Any
     future: Rows
 
-    def simulate(self, key: Array) -> tuple[Float[Array, "horizon regimes"], Array]:
+    def simulate(self, key: Array, count: int) -> tuple[Float[Array, "horizon regimes"], Array]:
         """The mean weights of each step, and the draws: (horizon, paths, channels)."""
         fitting = max(FEWEST_PATHS_AT_ONCE, DRAWN_ROWS_AT_ONCE // len(self.future.y))
-        size = 1 << fitting.bit_length() - 1
-        keys = jax.random.split(key, FORECAST_PATHS // size)
+        size = min(count, 1 << fitting.bit_length() - 1)
+        keys = jax.random.split(key, count // size)
         weights, draws = jax.lax.map(partial(self._group, size), keys)
-        draws = draws.swapaxes(0, 1).reshape(len(self.future.y), FORECAST_PATHS, -1)
+        draws = draws.swapaxes(0, 1).reshape(len(self.future.y), count, -1)
         return weights.mean(0), draws
 
     def _group(self, size: int, key: Array) -> tuple[Array, Array]:
@@ -65,11 +65,13 @@ class ForecastPaths(NamedTuple):
             if (last := belief.last_lags) is not None:
 
                 def replay(lags: Array, weights: Array, key: Array) -> Array:
-                    return last.replayed(lags, partial(self._draw, blank, weights), key)
+                    return last.replayed(
+                        lags, lambda seen, *given: self._draw(blank, seen, weights, *given), key
+                    )
 
                 replays = partial(jax.vmap(replay), lags, weights, gap_keys)
                 lags = if_any((step == 0) & (last.age > 0), replays, lambda: carry[2])
-            y = jax.vmap(partial(self._draw, blank))(weights, keys, lags)
+            y = jax.vmap(partial(self._draw, blank, None))(weights, keys, lags)
             trackers, seen = describe(trackers, histories, blank, y)
             write = partial(
                 jax.lax.dynamic_update_slice_in_dim, start_index=window + step * size, axis=0
@@ -86,9 +88,14 @@ class ForecastPaths(NamedTuple):
         steps = jnp.arange(horizon, dtype=jnp.int32), self.future
         return jax.lax.scan(advance, (*start, known), steps)[1]
 
-    def _draw(self, blank: Rows, weights: Array, key: Array, lags: Array) -> Array:
+    def _draw(
+        self, blank: Rows, seen: Array | None, weights: Array, key: Array, lags: Array
+    ) -> Array:
+        """A row, given the channels of it that were `seen`."""
         regime_key, value_key = jax.random.split(key)
         regime = jax.random.choice(regime_key, len(weights), p=weights)
         exog = jnp.zeros(0) if blank.exog is None else blank.exog
+        if seen is not None:
+            return completed(self.emission, value_key, regime, seen, lags, exog)
         y = self.emission.sample(value_key, regime, lags, exog)
         return jnp.reshape(y, blank.y.shape).astype(blank.y.dtype)

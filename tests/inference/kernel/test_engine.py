@@ -177,3 +177,19 @@ def test_a_table_of_log_likelihoods_forecasts_the_cycle_that_it_showed():
     forecast = jh.KernelHMM(jh.Precomputed(3)).forecast(table, 4)
     assert_array_equal(forecast.probs.argmax(-1), [0, 1, 2, 0])
     assert forecast.mean is None
+
+
+def test_a_missing_lag_is_drawn_given_the_channel_that_was_seen():
+    cov, ar = [[[1, 0.9], [0.9, 1]]] * 2, np.broadcast_to(0.9 * np.eye(2), (2, 1, 2, 2))
+    model = jh.KernelHMM(jh.Autoregression(np.zeros((2, 2)), ar, cov=cov), window=10)
+    ahead = model.forecast(np.vstack([np.zeros((5, 2)), [np.nan, -3]]), 1)
+    assert_allclose(ahead.mean[0, 0], 0.9 * 0.9 * -3, atol=0.02)
+    assert_allclose(ahead.variance[0, 0], 1 + 0.81 * 0.19, atol=0.03)
+
+
+def test_one_step_is_the_forecast_from_the_rows_before():
+    model = jh.KernelHMM(jh.Autoregression([0.0, 2.0], [[0.5], [0.1]], [1.0, 0.5]), window=10)
+    y = np.random.default_rng(0).normal(1, 1.5, 12)
+    each, last = model.one_step(y), model.forecast(y[:-1], 1)
+    assert_allclose(each.probs[-1], last.probs[0], atol=1e-4)
+    assert_allclose(each.mean[-1], last.mean[0], atol=0.02)

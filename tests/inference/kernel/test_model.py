@@ -47,6 +47,7 @@ def test_only_the_default_method_takes_any_emission(emission, fault):
         ({"reference": [np.zeros(3), np.zeros(4)]}, "must be one series"),
         ({"emission": REGRESSION, "reference": [0.0]}, "resume with `state=`"),
         ({"emission": jh.HamiltonAutoregression([0, 1], [[0.1], [0.1]], 1.0)}, "`HMM` only"),
+        ({"emission": jh.Garch([0.1, 0.2], [0.1, 0.1], [0.8, 0.8])}, "carries a state"),
         ({"emission": [0.0, 1.0]}, "must be an Emission"),
     ],
 )

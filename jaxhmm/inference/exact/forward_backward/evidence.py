@@ -160,7 +160,9 @@ class TileReader:
 
         def table(tile: Tile) -> Array:
             given = None if exog is None else self._read(tile, exog, own)
-            logs = self._over_lanes(score, emission, own, tile, self._read(tile, y, own, order), given)
+            logs = self._over_lanes(
+                score, emission, own, tile, self._read(tile, y, own, order), given
+            )
             return labelled(graph, logs, None if labels is None else self._read(tile, labels))
 
         return table

@@ -28,6 +28,7 @@ class Grouping(NamedTuple):
     unrolled: bool  # a loop's steps cannot be fused, so on a GPU each would be some launches
     separate: bool = False  # whether each state has its own array
     doubled: int = 0  # a level of up to so many rows is scanned by doubling
+    apart: bool = False  # whether each step is compiled by itself, so that a CPU vectorises it
 
     @classmethod
     def for_accelerator(cls, graph: Graph, series: int, length: int, unrolled: bool) -> "Grouping":
@@ -41,7 +42,7 @@ class Grouping(NamedTuple):
     @classmethod
     def for_cpu(cls, length: int) -> "Grouping":
         """Two levels, the first with enough groups to be worth each operation's dispatch."""
-        return cls(-(-length // CPU_GROUPS), CPU_GROUPS, unrolled=False)
+        return cls(-(-length // CPU_GROUPS), CPU_GROUPS, unrolled=False, apart=True)
 
     def message(self, array: Float[Array, "states ..."]) -> Any:
         return list(array) if self.separate else array

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import select
 from jaxhmm.chains.graphs import Paths
 from jaxhmm.inference.exact.forward_backward import outputs, paths
@@ -147,6 +148,14 @@ class _Separate:
         return self.pull(probs, zip(*transitions, strict=True))
 
 
+class _Apart:
+    """A semiring's steps, which XLA may not fuse with their neighbours."""
+
+    def __init__(self, semiring: LogSemiring) -> None:
+        steps = semiring.absorb, semiring.push, semiring.pull
+        self.absorb, self.push, self.pull = map(xla.apart, steps)
+
+
 class _Level:
     """The rows of one level in groups of `size`, of which the first `count` are real."""
 
@@ -162,6 +171,8 @@ class _Level:
         self.smooths = smooths
         self.semiring, self.grouping, self.size, self.count = semiring, grouping, size, count
         self.steps: Any = _Separate(semiring) if grouping.separate else semiring
+        if grouping.apart and size < jax.tree.leaves(rows.logs)[0].shape[-1]:
+            self.steps = _Apart(semiring)
         self.length = jax.tree.leaves(rows.logs)[0].shape[-1]
         self.groups = -(-self.length // size)
         # The last real row, counted from each group's first.

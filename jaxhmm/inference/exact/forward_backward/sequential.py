@@ -224,7 +224,9 @@ class ForwardBackward(TileReader):
         revises = self.wanted & outputs.FROM_REVISIONS
         keeps_revisions = revises - {"counts", "slopes"} if adds_counts else revises
 
-        def from_smoothed(later: Array, transitions: Array, is_last: Array, filtered: Array) -> tuple:
+        def from_smoothed(
+            later: Array, transitions: Array, is_last: Array, filtered: Array
+        ) -> tuple:
             smoothed = semiring.look_back(later, filtered, transitions, is_last)
             exact_sums = scaled and "smoothed" in self.wanted
             shown = semiring.divide(smoothed, semiring.add(smoothed)) if exact_sums else smoothed
@@ -233,9 +235,15 @@ class ForwardBackward(TileReader):
         def from_evidence(later: Array, transitions: Array, is_last: Array, *given: Array) -> tuple:
             ahead = jnp.where(is_last, semiring.one, semiring.pull(later, transitions))
             smoothed, norm = semiring.absorb(given[0], ahead)
-            return semiring.absorb(ahead, given[1])[0], smoothed, lambda: semiring.divide(later, norm)
+            return (
+                semiring.absorb(ahead, given[1])[0],
+                smoothed,
+                lambda: semiring.divide(later, norm),
+            )
 
-        def step(row: Array, carry: tuple, transitions: Array, last_row: Array, *kept: Array) -> Any:
+        def step(
+            row: Array, carry: tuple, transitions: Array, last_row: Array, *kept: Array
+        ) -> Any:
             (later, sums), is_last, given = carry, row >= last_row, [_at(a, row, 0) for a in kept]
             look_back: Callable = from_evidence if self._reads_evidence else from_smoothed
             later, smoothed, revision = look_back(later, transitions, is_last, *given)
@@ -254,7 +262,9 @@ class ForwardBackward(TileReader):
             own, last_row = transitions(tile), tile.of_lanes(remaining) - 1 - tile.row
             shape = (graph.states, graph.regimes, len(last_row))
             carry = later, jnp.zeros(shape, later.dtype) if adds_counts else None
-            (later, sums), (smoothed, revisions) = self._scan(step, carry, own, last_row, *kept, reverse=True)
+            (later, sums), (smoothed, revisions) = self._scan(
+                step, carry, own, last_row, *kept, reverse=True
+            )
             own = jnp.moveaxis(own, 2, 0) if own.ndim == 4 else own[None]
             block = outputs.SmoothedBlock(
                 semiring, kept[0], semiring.plain(smoothed), revisions, own, last_row

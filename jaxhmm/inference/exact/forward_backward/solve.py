@@ -19,6 +19,7 @@ from jaxhmm.inference.exact.forward_backward import outputs, parallel
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
 from jaxhmm.inference.exact.forward_backward.groups import Grouping
 from jaxhmm.inference.exact.forward_backward.semirings import (
+    LARGEST_SLICED,
     LogSemiring,
     ScaledSemiring,
     smallest_scaled_transition,
@@ -190,6 +191,10 @@ class _Batch(NamedTuple):
         graph, (series, length, _) = self.request.semiring.graph, problem.rows.y.shape
         if not platform.is_accelerator() or graph.states > parallel.MOST_STATES:
             return None
+        # With many states the folded rows outweigh all else, while chunks need little memory.
+        folded = series * length * graph.states**2 * float_dtype().itemsize // 2
+        if graph.states > LARGEST_SLICED and folded > platform.device_memory() // 2:
+            return None
         return Grouping.for_accelerator(graph, series, length, unrolled)
 
     def _in_chunks(self, problem: Problem) -> Any:
@@ -245,7 +250,9 @@ class _Batch(NamedTuple):
         series, length, _ = problem.rows.y.shape
         if series == 1 and any(self[1:]):
             blocks = (_first(b) if own else b for b, own in zip(problem[:2], self[1:], strict=True))
-            return _Batch(self.request, False, False)._in_panels(Problem(*blocks, *problem[2:]), cpu)
+            return _Batch(self.request, False, False)._in_panels(
+                Problem(*blocks, *problem[2:]), cpu
+            )
         layout = self._layout(problem, cpu)
         # Chunks of one series share its transitions, so each step is one product of matrices.
         alone = cpu and self._multiplies_matrices and self.own_chains and length >= SHORTEST_ALONE

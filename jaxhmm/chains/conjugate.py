@@ -15,7 +15,7 @@ from jaxhmm.core.conjugacy import Conjugate, draw_shares, with_vague
 MOST_CANDIDATES = 32
 # The means of the exponential priors, in transitions out of each regime.
 MEAN_CONCENTRATION, MEAN_STICKINESS = 10.0, 100.0
-NOVELTY = 1.0  # the top-level concentration: how readily a transition finds a new regime
+NOVELTY = 0.1  # the top-level concentration: how readily a transition finds a new regime
 
 
 class PathCounts(NamedTuple):

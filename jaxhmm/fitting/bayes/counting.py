@@ -5,6 +5,7 @@ So the warm-up is a search. In each round one chain carries on, the others try a
 new regime, and all continue from the best. The draws that follow are plain Gibbs sampling.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,8 @@ from jaxhmm.fitting.hmm.prior import Prior
 from jaxhmm.fitting.hmm.search import initialise
 
 FEWEST_LANES = 4
+# With room for more regimes a step is several times slower, so that waits until few are spare.
+QUICK_ROOM, SPARE = 14, 2
 ROUND, MOST_ROUNDS, PATIENCE = 6, 300, 8  # steps; rounds; rounds with no gain, beside the regimes'
 PRICE = 2.0  # of a regime, in nats, for its share at the top of the hierarchy
 DECISIVE = 30.0  # nats, by which a small regime must explain its rows better than the large ones
@@ -101,8 +104,13 @@ class Count(NamedTuple):
     stickiness: float
 
 
-def _search(sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator) -> Prior:
-    """Leave all chains at the best state that is found, and return the prior."""
+def _search(
+    sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator, enough: int
+) -> tuple[Prior, int]:
+    """Leave all chains at the best state, or at one with more than `enough` regimes.
+
+    Return the prior, and the number of regimes in use.
+    """
     target, lanes = sweeps.target, len(sweeps.states.path)
     settled, fruitless, used = prior or Prior(), 0, 1
     for _ in range(MOST_ROUNDS):
@@ -111,7 +119,7 @@ def _search(sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator) -> Pr
         review = jax.device_get(_reviewed(sweeps.target, sweeps.states))
         scores = np.where(np.isfinite(review.score), review.score, -np.inf)
         best = int(scores.argmax())
-        counts = np.sum(review.rows > 0, 1)
+        counts = np.sum(review.in_use, 1)
         # The scores are noisy, the more so the more parameters there are.
         noise = PRICE + 0.5 * np.sqrt(
             sum(a[0].size for a in sweeps.states.arrays) * used / target.n_regimes
@@ -122,26 +130,37 @@ def _search(sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator) -> Pr
         settled = prior or Prior(float(review.strength[best]))
         state = jax.tree.map(lambda array, best=best: array[best], sweeps.states)
         sweeps.states = jax.tree.map(lambda array: np.stack([array] * lanes), state)
-        if fruitless >= PATIENCE + 2 * used:
+        if fruitless >= PATIENCE + 2 * used or used > enough:
             break
         draws = rng.random((lanes - 1, 3 + initialise.draws_needed(target.n_regimes)))
         sweeps.states.path[1:] = _proposed(target, state, draws.astype(scores.dtype))
     sweeps.states.path[1:] = sweeps.states.path[0]
     sweeps.target = target.with_prior(settled)
-    return settled
+    return settled, used
 
 
-def count(target: Target, chains: Chains, prior: Prior | None, labelled: int) -> Count:
-    """The first `labelled` regimes are in use whatever their rows, and keep their numbers."""
-    regimes, lanes = target.n_regimes, max(chains.n_chains, FEWEST_LANES)
-    hierarchy = Hierarchy.vague(regimes, target.observations.n_rows.dtype)
-    sweeps = Sweeps(target, Sweep.of(target, lanes, 0, hierarchy), chains, FIRST_STEP)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(chains.key)))
-    with chains.reporting("Looking for regimes", None) as sweeps.chains:
-        prior = _search(sweeps, prior, rng)
+def count(
+    target_of: Callable[[int], Target],
+    most: int,
+    labelled: int,
+    chains: Chains,
+    prior: Prior | None,
+) -> Count:
+    """Up to `most` regimes. The first `labelled` are in use anyway, and keep their numbers."""
+    lanes, rng, path = max(chains.n_chains, FEWEST_LANES), np.random.default_rng(chains.seed), 0
+    with chains.reporting("Looking for regimes", None) as looking:
+        for room in sorted({min(max(QUICK_ROOM, labelled), most), most}):
+            target = target_of(room)
+            hierarchy = Hierarchy.vague(room, target.observations.n_rows.dtype)
+            sweeps = Sweeps(target, Sweep.of(target, lanes, path, hierarchy), looking, FIRST_STEP)
+            enough = room - SPARE if room < most else room
+            settled, used = _search(sweeps, prior, rng, enough)
+            if used <= enough:
+                break
+            path = sweeps.states.path[0]
         sweeps.run(chains.n_warmup // THINNING)
     with chains.reporting("Counting regimes", chains.n_draws) as sweeps.chains:
-        return _tallied(sweeps, prior, labelled)
+        return _tallied(sweeps, settled, labelled)
 
 
 def _tallied(sweeps: Sweeps, prior: Prior, labelled: int) -> Count:

@@ -112,7 +112,7 @@ def fit_bayes(
     options = FitOptions(**given | {"key": None})
     _check(options)
     data = series.read(*inputs, names=options.names)
-    chains, precision = Chains(*sizes, _typed(key)), float_dtype()  # type: ignore[call-arg]
+    chains, precision = Chains(*sizes, _seed(key)), float_dtype()  # type: ignore[call-arg]
     with widest_floats():
         beginning = starting.beginning(data, options, max_regimes, chains)
         with chains.reporting("Sampling", chains.n_warmup + chains.n_draws) as chains:
@@ -131,17 +131,15 @@ def _check(options: FitOptions) -> None:
         )
 
 
-def _typed(key: Array | None) -> Array:
+def _seed(key: Array | None) -> np.ndarray:
+    """Any kind of key as two words, so that one program serves them all."""
     if key is None:
-        return jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
-    if getattr(key, "dtype", None) == np.uint32:
-        key = jax.random.wrap_key_data(key)
-    if (
-        not (isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key))
-        or key.shape
-    ):
+        return np.zeros(2, np.uint32)
+    is_typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words = np.asarray(jax.random.key_data(key) if is_typed else key)
+    if words.dtype != np.uint32 or words.shape not in ((2,), (4,)):
         raise InputError(Option("key"), " must be one random key, such as `jax.random.key(0)`.")
-    return key
+    return np.random.SeedSequence(words).generate_state(2) if len(words) > 2 else words
 
 
 class Drawn(NamedTuple):

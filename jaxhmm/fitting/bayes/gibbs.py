@@ -11,7 +11,17 @@ from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul, select
 from jaxhmm.chains.conjugate import Hierarchy, PathCounts
 from jaxhmm.emissions.linear import gaps
-from jaxhmm.fitting.bayes.target import Chains, Target, Trace, first_steps, joined, looped, recorded
+from jaxhmm.fitting.bayes.target import (
+    Chains,
+    Seed,
+    Target,
+    Trace,
+    first_steps,
+    joined,
+    keys_at,
+    looped,
+    recorded,
+)
 from jaxhmm.inference.exact.forward_backward import paths, solve
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Rows
@@ -115,14 +125,13 @@ class Gibbs:
 
 @traces.kept(0, looped)
 def advance(
-    target: Target, states: Sweep, key: PRNGKeyArray, done: Array, count: Array, reference: Any
+    target: Target, states: Sweep, seed: Seed, done: Array, count: Array, reference: Any
 ) -> tuple[Sweep, Trace | None]:
     """`count` more steps of each chain. They are kept if the regimes have a `reference`."""
     chains, regimes = len(states.path), target.n_regimes
 
     def step(states: Sweep, number: Array) -> tuple[Sweep, Trace | None]:
-        keys = jax.random.split(jax.random.fold_in(key, done + number), chains)
-        states = jax.vmap(gibbs.step)(keys, states)
+        states = jax.vmap(gibbs.step)(keys_at(seed, done + number, chains), states)
         if reference is None:
             return states, None
         overlap = matmul(reference, jax.vmap(gibbs.weights)(states.path).mT)
@@ -143,7 +152,14 @@ class Sweeps:
     def run(self, steps: int, reference: Any = None) -> list[Trace]:
         parts = []
         for count in self.target.slices(steps, len(self.states.path)):
-            given = self.target, self.states, self.chains.key, np.int32(self.done), count, reference
+            given = (
+                self.target,
+                self.states,
+                self.chains.seed,
+                np.int32(self.done),
+                count,
+                reference,
+            )
             self.states, trace = jax.device_get(advance(*given))
             parts.append(first_steps(trace, count))
             self.done += int(count)

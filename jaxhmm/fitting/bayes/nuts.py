@@ -18,10 +18,12 @@ from jaxhmm.core.estimation import free_of
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.bayes.target import (
     Chains,
+    Seed,
     Target,
     Trace,
     first_steps,
     joined,
+    keys_at,
     looped,
     once,
     recorded,
@@ -184,7 +186,7 @@ def _stretch(root: np.ndarray, positions: Float[np.ndarray, "draws moving"]) -> 
 
 
 class Schedule(NamedTuple):
-    key: PRNGKeyArray
+    seed: Seed
     done: Int[Array, ""]
     count: Int[Array, ""]  # the steps to take
     adapts: Bool[Array, ""]
@@ -243,7 +245,7 @@ def advance(
         return walker, Leap(trace, position, info.is_divergent)
 
     def step(walkers: Walker, number: Array) -> tuple[Walker, Leap]:
-        keys = jax.random.split(jax.random.fold_in(schedule.key, schedule.done + number), chains)
+        keys = keys_at(schedule.seed, schedule.done + number, chains)
         return jax.vmap(one)(keys, walkers)
 
     begun = jax.vmap(lambda size: jnp.array(begin(size)))(walkers.step_size)
@@ -285,7 +287,7 @@ class NoUTurn:
         parts: list = []
         for count in self.target.slices(steps, PASSES_A_STEP * self.chains.n_chains):
             flags = np.bool(adapts), np.bool(not parts)
-            schedule = Schedule(self.chains.key, np.int32(self.done), count, *flags)
+            schedule = Schedule(self.chains.seed, np.int32(self.done), count, *flags)
             given = self.target, self.geometry, self.root, self.walkers, schedule, self.reference
             self.walkers, leaps = jax.device_get(advance(*given))
             parts.append(first_steps(leaps, count))

@@ -122,11 +122,15 @@ def _by_hierarchy(
         own = options.changed(prior=Prior(), **changes)
         return job_of(data, own, own.template(data))[0]
 
-    job = job_with(n_regimes=most, initial="free")
+    job = job_with(n_regimes=max(labelled, 1))
     emission = job.spec.plan.model([array[0] for array in job.arrays]).emission
     flags = outliers.find(job.rows, emission.order, outliers.GROSS, emission.light_tails[None])
     notices, rows = outliers.notices(job.rows, flags, data), job.rows.without(flags)
-    count = counting.count(Target.of(job._replace(rows=rows)), chains, options.prior, labelled)
+
+    def target_of(room: int) -> Target:
+        return Target.of(job_with(n_regimes=room, initial="free")._replace(rows=rows))
+
+    count = counting.count(target_of, most, labelled, chains, options.prior)
     number, problems = int(count.probs.argmax()), ()
     if np.ptp(count.by_chain[:, number]) > DISAGREEMENT:
         text = "The chains disagree on the number of regimes; try a larger "

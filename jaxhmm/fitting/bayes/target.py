@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.progress import progress
@@ -26,6 +26,7 @@ MOST_STEPS = 100  # in one call
 NUMBERS_A_CALL = 2**25  # so that progress shows, and Ctrl-C is heard
 
 Steps = TypeVar("Steps")
+Seed = UInt32[np.ndarray, " 2"]
 
 
 class Chains(NamedTuple):
@@ -34,7 +35,7 @@ class Chains(NamedTuple):
     n_chains: int
     n_warmup: int
     n_draws: int
-    key: PRNGKeyArray
+    seed: Seed
     report: Callable[[int], None] = lambda steps: None  # told how many more steps are done
 
     @contextlib.contextmanager
@@ -95,7 +96,7 @@ class Target(eqx.Module):
 
 def looped(target: Target, *_: object) -> xla.Effort:
     """The compiler's options for a program that takes thousands of steps."""
-    return xla.effort_for(target.numbers * 4, split=len(target.observations.window.y) > 4)
+    return xla.effort_for(target.numbers * 64, split=len(target.observations.window.y) > 4)
 
 
 def once(target: Target, *_: object) -> xla.Effort:
@@ -117,6 +118,12 @@ class Trace(NamedTuple):
     arrays: list[Any]
     log_density: Float[Array, "..."]  # up to a constant
     overlap: Float[Array, "... regimes regimes"]  # the rows that a reference's regimes share
+
+
+def keys_at(seed: Seed, step: Array, chains: int) -> PRNGKeyArray:
+    """Each chain's key for one step, however the steps are cut into calls."""
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return jax.random.split(jax.random.fold_in(key, step), chains)
 
 
 def first_steps(kept: Steps, count: np.int32) -> Steps:

@@ -201,7 +201,7 @@ class _Batch(NamedTuple):
         request, (series, length, _) = self.request, problem.rows.y.shape
         # Where chunks might rerun to no end, a few long series are folded as on an accelerator.
         few = series * request.semiring.graph.states <= FOLDED_LANES and length >= SHORTEST_FOLDED
-        if few and request.mixing in ("never", "unknown"):
+        if few and request.mixing in ("never", "unknown") and "path" not in request.wanted:
             known = self._replace(request=dataclasses.replace(request, mixing="never"))
             return known._in_parallel(problem, Grouping.for_cpu(length))
         return self._in_panels(problem, cpu=not platform.is_accelerator())

@@ -44,7 +44,7 @@ def test_every_public_name_loads_is_typed_and_is_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
     for name in jh.__all__:
         assert getattr(jh, name).__doc__ or name in ("simplex", "positive", "positive_definite")
-        assert f"`{name}" in manual
+        assert f"`{name}`" in manual or f"::: jaxhmm.{name}\n" in manual, name
     with pytest.raises(AttributeError, match="no attribute 'fit_hm'"):
         jh.fit_hm  # noqa: B018
 

@@ -4,83 +4,116 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Array
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator
+from scipy import special
 
 from jaxhmm import metrics
-from jaxhmm.inputs import frames
-from jaxhmm.plot.marks import most_probable, read_signals, regime_labels
-from jaxhmm.plot.style import INK, canvas, colours, finish, legend
+from jaxhmm.core.model import Model
+from jaxhmm.core.results import Fit
+from jaxhmm.inputs.series import SeriesLike, SeriesList, SideInput
+from jaxhmm.plot import histograms
+from jaxhmm.plot.signals import most_probable, read_for, regime_labels, smoother_of
+from jaxhmm.plot.style import INK, canvas, colours, finish, heading, label_x, legend
 
 MOST_LAGS = 30
+MOST_CHANNELS = 4
+MOST_QUANTILES = 1000
 
 
 def diagnostics(
-    y: Any,
-    fit: Any,
+    y: SeriesLike | SeriesList,
+    fit: Fit | Model,
     *,
-    time: Any = None,
+    exog: SideInput = None,
+    covariates: SideInput = None,
+    labels: SideInput = None,
+    key: Array | None = None,
+    time: SideInput = None,
     names: Sequence[str] | None = None,
     regime_names: Sequence[str] | None = None,
     title: str | None = None,
     figure: FigureBase | None = None,
-    **inputs: Any,
-) -> Any:
+) -> Figure:
     """How well each row was predicted, what each regime holds, how long it lasts, and what is left.
 
-    `fit` is a `Fit` or a model of any engine. `inputs` are its `exog=`, `covariates=` or `key=`.
+    The first four channels each get a histogram under the regimes' fitted densities, and a QQ plot.
+
+    Args:
+        y: A series, or a list of them, which are pooled.
+        fit: A fit, or a model of any engine.
+        exog: The regressors of `y`.
+        covariates: Its covariates.
+        labels: Its known regimes.
+        key: A random key, for the particle engine.
+        time: Numbers or dates, one for each row. By default the index or the date column of `y`.
+        names: The channels' names. By default the columns of `y`.
+        regime_names: The legend. By default the model's names.
+        title: A heading.
+        figure: A matplotlib `Figure` or `SubFigure` to draw on. By default a new one.
     """
-    model = getattr(fit, "model", fit)
-    values, names, timeline = read_signals(
-        y, time, names, model.columns if frames.is_table(y) else None
-    )
-    probs = np.asarray(model.smooth(values, **inputs).probs)
-    scores = metrics.predictive_densities(model.filter(values, **inputs))
-    best, n_regimes = most_probable(probs), probs.shape[1]
+    model: Any = getattr(fit, "model", fit)
+    signals, verbs = read_for(fit, y, time, names), smoother_of(fit)
+    inputs: Any = {"exog": exog, "covariates": covariates, "labels": labels}
+    keyed = inputs if key is None else inputs | {"key": key}
+    probs = signals.joined(verbs.smooth(signals.y, **keyed), lambda result: result.probs)
+    scores = signals.joined(verbs.filter(signals.y, **keyed), metrics.predictive_densities)
+    best, n_regimes, timeline = most_probable(probs), probs.shape[1], signals.timeline
+    series = np.repeat(np.arange(len(signals.lengths)), signals.lengths)
+    fitted = histograms.fitted_rows(model, signals, exog, probs)
+    residuals = None
+    if fitted is not None and fitted.has_cdf and hasattr(model, "residuals"):
+        residuals = signals.joined(model.residuals(signals.y, **inputs))
 
-    figure = canvas(figure, 5.6, title)
-    axes = figure.subplot_mosaic([["scores"] * 3, ["values", "spells", "left"]])
-    timeline.line(axes["scores"], scores)
-    timeline.shade(axes["scores"], best, n_regimes, 0.3)
-    finish(axes["scores"], "log predictive density", dated=timeline.dated)
-    _values(axes["values"], values[:, 0], probs, names[0])
-    _spells(axes["spells"], best, n_regimes)
-    _autocorrelation(axes["left"], scores, best, n_regimes)
-    for name, text in (
-        ("scores", "Dips are rows that surprised the model"),
-        ("values", "Values by regime"),
-        ("spells", "Spells; dashes are geometric"),
-        ("left", "Surprises should not cluster"),
-    ):
-        axes[name].set_title(text, loc="left", fontsize=10)
+    count = min(len(signals.names), MOST_CHANNELS)
+    figure = canvas(figure, 5.6 if residuals is None else 7.6, title)
+    grid = figure.add_gridspec(2 + (residuals is not None), count + 1 + (residuals is None))
+    axes = figure.add_subplot(grid[0, :])
+    timeline.line(axes, scores)
+    timeline.shade(axes, best, n_regimes, 0.3)
+    signals.divide(axes)
+    finish(axes, "log predictive density", dated=timeline.dated)
+    heading(axes, "Dips are rows that surprised the model")
+    for channel in range(count):
+        axes = figure.add_subplot(grid[1, channel])
+        histograms.draw(axes, signals, channel, probs, fitted)
+        heading(axes, "" if channel else "Fitted densities" if fitted else "Values by regime")
+    axes = figure.add_subplot(grid[1, count])
+    _spells(axes, best, n_regimes, series)
+    heading(axes, "Spells; dashes are geometric" if count < 3 else "Spells")
+    axes = figure.add_subplot(grid[-1, -1])
+    _autocorrelation(axes, scores, best, n_regimes, series)
+    heading(axes, "Surprises should not cluster" if count < 3 else "Surprises")
+    for channel in range(count if residuals is not None else 0):
+        axes = figure.add_subplot(grid[2, channel])
+        _quantiles(axes, residuals[:, channel], signals.names[channel])  # type: ignore[index]
+        heading(axes, "" if channel else "QQ plot")
     legend(figure, regime_labels(model, regime_names, n_regimes))
-    return figure
+    return figure  # type: ignore[return-value]
 
 
-def _values(axes: Axes, values: np.ndarray, probs: np.ndarray, name: str) -> None:
-    known = np.isfinite(values)
-    if known.any():
-        # Without the farthest values, which would squeeze all others into one bar.
-        span = tuple(np.quantile(values[known], [0.001, 0.999], method="nearest"))
-        bins = int(np.clip(np.sqrt(known.sum()) * 1.5, 5, 60))
-        for weights, colour in zip(probs.T, colours(probs.shape[1]), strict=True):
-            counts, edges = np.histogram(values[known], bins, span, weights=weights[known])
-            axes.stairs(
-                counts,
-                edges,
-                facecolor=(*colour[:3], 0.35),
-                edgecolor=colour,
-                fill=True,
-                linewidth=1,
-            )
-    axes.set_xlabel(name, parse_math=False, fontsize=9)
-    finish(axes, "rows")
+def _quantiles(axes: Axes, residuals: np.ndarray, name: str) -> None:
+    """Pseudo-residuals against normal quantiles, in a pointwise 95% band."""
+    found = np.sort(residuals[np.isfinite(residuals)])
+    if count := len(found):
+        ranks = np.arange(count)
+        if count > MOST_QUANTILES:  # thinned in the middle, so that both tails stay whole
+            even = np.linspace(-1, 1, MOST_QUANTILES) * special.ndtri(1 - 0.25 / count)
+            ranks = np.unique((special.ndtr(even) * count).astype(int))
+        normal = special.ndtri((ranks + 0.5) / count)
+        ends = special.ndtri(special.betaincinv(ranks + 1, count - ranks, [[0.025], [0.975]]))
+        axes.fill_between(normal, *ends, color=INK, alpha=0.12, linewidth=0)
+        axes.plot(normal, found[ranks], ".", color=INK, markersize=3)
+        axes.axline((0, 0), slope=1, color=INK, linewidth=0.7)
+    label_x(axes, "normal quantile")
+    finish(axes, f"residual of {name}")
 
 
-def _spells(axes: Axes, regimes: np.ndarray, n_regimes: int) -> None:
+def _spells(axes: Axes, regimes: np.ndarray, n_regimes: int, series: np.ndarray) -> None:
     """A Markov chain's spells are geometric, which is a straight line on this scale."""
-    starts = np.flatnonzero(np.diff(regimes, prepend=-2))
+    starts = np.flatnonzero(np.diff(regimes, prepend=-2) | np.diff(series, prepend=0))
     lengths = np.diff(starts, append=len(regimes))
     for regime, colour in enumerate(colours(n_regimes)):
         own = lengths[regimes[starts] == regime]
@@ -96,11 +129,13 @@ def _spells(axes: Axes, regimes: np.ndarray, n_regimes: int) -> None:
                 linewidth=1,
             )
     axes.set(yscale="log", ylim=(min(0.08, 0.5 / len(starts)), 1.2))
-    axes.set_xlabel("rows", fontsize=9)
+    label_x(axes, "rows")
     finish(axes, "share lasting this long")
 
 
-def _autocorrelation(axes: Axes, scores: np.ndarray, regimes: np.ndarray, n_regimes: int) -> None:
+def _autocorrelation(
+    axes: Axes, scores: np.ndarray, regimes: np.ndarray, n_regimes: int, series: np.ndarray
+) -> None:
     """Of the scores less their regime's mean: clusters are a volatility that the model lacks."""
     known = np.isfinite(scores)
     left = np.zeros(len(scores))
@@ -111,7 +146,8 @@ def _autocorrelation(axes: Axes, scores: np.ndarray, regimes: np.ndarray, n_regi
     if left.any():
         chance = 1.96 / np.sqrt(known.sum())
         axes.axhspan(-chance, chance, color=INK, alpha=0.12, linewidth=0)
-        axes.bar(lags, [left[lag:] @ left[:-lag] / (left @ left) for lag in lags], 0.6, color=INK)
+        products = [(left[lag:] * (series[lag:] == series[:-lag])) @ left[:-lag] for lag in lags]
+        axes.bar(lags, np.array(products) / (left @ left), 0.6, color=INK)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_xlabel("lag", fontsize=9)
+    label_x(axes, "lag")
     finish(axes, "autocorrelation")

@@ -1,28 +1,32 @@
 """Lines and bands along a time axis, whose cost does not grow with the number of rows."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.dates
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxhmm.inputs import frames
+from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.plot.style import INK, colours, finish
 
 # About two for each pixel of a figure's width.
 MOST_COLUMNS = 2400
+MOST_DOTS = 10_000
 
 
 class Timeline:
     """Where each row lies on the axis. Past `MOST_COLUMNS` rows, neighbours share a column."""
 
-    def __init__(self, time: Any, length: int) -> None:
-        self.x, self.dated = to_axis(np.arange(length) if time is None else time)
+    def __init__(self, x: np.ndarray, length: int, dated: bool = False) -> None:
+        self.x, self.dated = x, dated
         if len(self.x) != length:
-            raise ValueError(f"`time` has {len(self.x)} entries, but there are {length} rows.")
+            raise InputError(
+                Option("time"), f" has {len(self.x)} entries, but there are {length} rows."
+            )
         if not (np.diff(self.x) >= 0).all():
-            raise ValueError("`time` must be in order, oldest first, with nothing missing.")
+            raise InputError(
+                Option("time"), " must be in order, oldest first, with nothing missing."
+            )
         self.starts = np.unique(np.linspace(0, length, MOST_COLUMNS, endpoint=False).astype(int))
         self.step = float(np.median(np.diff(self.x[-1000:]))) if length > 1 else 1.0
         before = self.x[self.starts[1:] - 1]
@@ -48,6 +52,29 @@ class Timeline:
         if alone.any():
             axes.plot(x[alone], values[alone], ".", color=colour, markersize=2)
 
+    def dots(self, axes: Axes, values: np.ndarray) -> None:
+        some = slice(None, None, -(-len(values) // MOST_DOTS))
+        size = 3 if len(values) < 1000 else 1.5
+        axes.plot(self.x[some], values[some], ".", color=INK, markersize=size, linewidth=0)
+
+    def band(self, axes: Axes, low: np.ndarray, high: np.ndarray, **style: Any) -> None:
+        low, high = np.fmin.reduceat(low, self.starts), np.fmax.reduceat(high, self.starts)
+        steps = (np.append(values, values[-1]) for values in (low, high))
+        axes.fill_between(self.edges, *steps, step="post", linewidth=0, **style)
+
+    def raster(self, axes: Axes, values: np.ndarray) -> None:
+        """A row for each channel, from white at its low values to black at its high ones."""
+        with np.errstate(invalid="ignore"):
+            means = np.ma.masked_invalid(self.means(values) / self.means(1.0 * ~np.isnan(values)))
+        shades = np.ma.masked_all(means.shape)
+        for channel in np.flatnonzero(means.count(0)):
+            low, high, top = np.quantile(means[:, channel].compressed(), [0.005, 0.995, 1])
+            shades[:, channel] = (means[:, channel] - low) / (high - low or top - low or 1)
+        rows = np.arange(values.shape[1] + 1) - 0.5
+        greys = matplotlib.colormaps["Greys"].with_extremes(bad="#f6e3e3")
+        axes.pcolormesh(self.edges, rows, shades.T, cmap=greys, vmin=0, vmax=1, rasterized=True)
+        axes.set(xlim=self.edges[[0, -1]], ylim=rows[[-1, 0]])
+
     def shade(self, axes: Axes, regimes: np.ndarray, n_regimes: int, alpha: float) -> None:
         """Colour the background by regime; a shared column mixes the colours of its rows."""
         shares = self.means((regimes[:, None] == np.arange(n_regimes)).astype(np.float32))
@@ -66,11 +93,17 @@ class Timeline:
         )
         axes.set(xlim=self.edges[[0, -1]], ylim=limits)
 
-    def probabilities(self, axes: Axes, probs: np.ndarray) -> None:
-        """Stack the regimes' probabilities, regime 0 at the bottom."""
+    def probabilities(self, axes: Axes, probs: np.ndarray, band: Any = None) -> None:
+        """Stacked, with regime 0 at the bottom; or as lines, if each has a (low, high) `band`."""
         means = self.means(probs)
         steps = np.vstack([means, means[-1:]]).T
-        axes.stackplot(self.edges, steps, colors=colours(len(steps)), step="post", linewidth=0)
+        palette = colours(len(steps))
+        if band is None:
+            axes.stackplot(self.edges, steps, colors=palette, step="post", linewidth=0)
+        else:
+            for own, low, high, colour in zip(steps, band[0].T, band[1].T, palette, strict=True):
+                self.band(axes, low, high, color=colour, alpha=0.3)
+                axes.step(self.edges, own, where="post", color=colour, linewidth=1, clip_on=False)
         axes.set(xlim=self.edges[[0, -1]], ylim=(0, 1), yticks=[0, 0.5, 1])
         finish(axes, "probability", dated=self.dated)
 
@@ -90,57 +123,4 @@ def to_axis(time: Any) -> tuple[np.ndarray, bool]:
         dates = time if time.dtype.kind in "MO" else time.astype("datetime64")
         return matplotlib.dates.date2num(dates), True
     except (ValueError, TypeError, AttributeError):
-        raise ValueError("`time` must hold numbers or dates.") from None
-
-
-class Signals(NamedTuple):
-    values: np.ndarray
-    names: list[str]
-    timeline: Timeline
-
-
-def read_signals(
-    y: Any, time: Any, names: Sequence[str] | None, wanted: Sequence[str] | None = None
-) -> Signals:
-    """One series, with the times and names that its table has unless others are given."""
-    found = None
-    if frames.is_table(y):
-        y, own_time = _split_time(y)
-        time = own_time if time is None else time
-        y, found = frames.read_numbers(y, "y", wanted)
-    values = np.asarray(y, float)
-    values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or not values.size:
-        raise ValueError(
-            f"A figure shows one series, (T,) or (T, D), but `y` has shape {values.shape}."
-        )
-    width = values.shape[1]
-    numbered = ["y"] if width == 1 else [f"channel {at}" for at in range(width)]
-    names = names or found or wanted or numbered
-    if len(names) != width:
-        raise ValueError(f"`names` has {len(names)} entries, but there are {width} channels.")
-    return Signals(values, list(names), Timeline(time, len(values)))
-
-
-def _split_time(table: Any) -> tuple[Any, Any]:
-    """A table's column of dates, or else an index that can serve as an axis."""
-    import narwhals as nw
-
-    wrapped = nw.from_native(table, eager_only=True, allow_series=True)
-    if isinstance(wrapped, nw.DataFrame):
-        dates = [name for name, dtype in wrapped.schema.items() if dtype.is_temporal()]
-        if dates:
-            return wrapped.drop(dates).to_native(), wrapped[dates[0]].to_numpy()
-    index = frames.index_of(table)
-    if index is None or index.inferred_type in ("string", "mixed", "categorical"):
-        return table, None
-    return table, index if index.is_monotonic_increasing else None
-
-
-def regime_labels(result: Any, given: Sequence[str] | None, n_regimes: int) -> list[str]:
-    names = given or getattr(result, "regime_names", None)
-    return list(names or (f"regime {regime}" for regime in range(n_regimes)))
-
-
-def most_probable(probs: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(probs[:, 0]), -1, probs.argmax(axis=1))
+        raise InputError(Option("time"), " must hold numbers or dates.") from None

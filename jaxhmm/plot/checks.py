@@ -86,16 +86,17 @@ def diagnostics(
     axes = figure.add_subplot(grid[-1, -1])
     _autocorrelation(axes, scores, best, n_regimes, series)
     heading(axes, "Surprises should not cluster" if count < 3 else "Surprises")
+    discrete = [support.discrete for support in fitted.emission.support] if fitted else []
     for channel in range(count if residuals is not None else 0):
         axes = figure.add_subplot(grid[2, channel])
-        _quantiles(axes, residuals[:, channel], signals.names[channel])  # type: ignore[index]
+        _quantiles(axes, residuals[:, channel], signals.names[channel], discrete[channel])  # type: ignore[index]
         heading(axes, "" if channel else "QQ plot")
     legend(figure, regime_labels(model, regime_names, n_regimes))
     return figure  # type: ignore[return-value]
 
 
-def _quantiles(axes: Axes, residuals: np.ndarray, name: str) -> None:
-    """Pseudo-residuals against normal quantiles, in a pointwise 95% band."""
+def _quantiles(axes: Axes, residuals: np.ndarray, name: str, discrete: bool) -> None:
+    """Pseudo-residuals against normal quantiles, in a pointwise 95% band unless they have ties."""
     found = np.sort(residuals[np.isfinite(residuals)])
     if count := len(found):
         ranks = np.arange(count)
@@ -104,10 +105,11 @@ def _quantiles(axes: Axes, residuals: np.ndarray, name: str) -> None:
             ranks = np.unique((special.ndtr(even) * count).astype(int))
         normal = special.ndtri((ranks + 0.5) / count)
         ends = special.ndtri(special.betaincinv(ranks + 1, count - ranks, [[0.025], [0.975]]))
-        axes.fill_between(normal, *ends, color=INK, alpha=0.12, linewidth=0)
+        if not discrete:
+            axes.fill_between(normal, *ends, color=INK, alpha=0.12, linewidth=0)
         axes.plot(normal, found[ranks], ".", color=INK, markersize=3)
         axes.axline((0, 0), slope=1, color=INK, linewidth=0.7)
-    label_x(axes, "normal quantile")
+    label_x(axes, "normal quantile" + "; ties make steps" * discrete)
     finish(axes, f"residual of {name}")
 
 
@@ -148,6 +150,6 @@ def _autocorrelation(
         axes.axhspan(-chance, chance, color=INK, alpha=0.12, linewidth=0)
         products = [(left[lag:] * (series[lag:] == series[:-lag])) @ left[:-lag] for lag in lags]
         axes.bar(lags, np.array(products) / (left @ left), 0.6, color=INK)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     label_x(axes, "lag")
     finish(axes, "autocorrelation")

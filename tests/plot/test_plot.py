@@ -1,16 +1,20 @@
 import io
 
+import jax
 import matplotlib.dates
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 from matplotlib.text import Text
+from scipy import special, stats
+from scipy.spatial import distance
+from support.blocks import make
 from support.command import known_model, simulated
 
 import jaxhmm as jh
 from jaxhmm.plot.marks import MOST_COLUMNS
-from jaxhmm.plot.style import colours
+from jaxhmm.plot.style import colours, perceived
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +120,87 @@ def test_what_cannot_be_drawn_gets_a_sentence(y):
         jh.plot.regimes(np.zeros((2, 120, 1)), posterior)
     with pytest.raises(ValueError, match="particle engine"):
         jh.plot.latent(posterior)
+
+
+def test_a_forecast_takes_its_posterior_by_position(y):
+    model = known_model()
+    figure = jh.plot.forecast(y, model.forecast(y, 3), model.filter(y))
+    assert len(figure.axes[-1].collections) == 4
+
+
+def test_a_list_lies_end_to_end_and_no_spell_crosses_its_joins(y):
+    parts, model = [y[:10], y[:12]], known_model()
+    figure = jh.plot.regimes(parts, model, labels=[np.zeros(10, int), None])
+    np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), pd.concat(parts).y)
+    spells = jh.plot.diagnostics(parts, model).axes[2]
+    assert max(max(line.get_xdata()) for line in spells.lines) <= 12
+    with pytest.raises(ValueError, match="list of 2 series"):
+        jh.plot.regimes(parts, model.smooth(y))
+
+
+def test_the_histogram_keeps_its_tails_under_each_regime_s_density():
+    model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 9], [1, 2]))
+    rng, regimes = np.random.default_rng(0), np.arange(2000) >= 1500
+    values = rng.normal(9 * regimes, 1 + regimes)
+    figure = jh.plot.diagnostics(values, model)
+    for line, share, mean, sd in zip(
+        figure.axes[1].lines, (0.75, 0.25), (0, 9), (1, 2), strict=False
+    ):
+        x, density = line.get_data()
+        np.testing.assert_allclose(density, share * stats.norm.pdf(x, mean, sd), atol=4e-3)
+    normal, found = figure.axes[4].lines[0].get_data()
+    assert np.abs(found - normal)[np.abs(normal) < 2].max() < 0.4
+    values[7] = 500
+    axes = jh.plot.diagnostics(values, model).axes[1]
+    heights, edges, _ = axes.patches[0].get_data()
+    assert axes.get_xlim()[1] > edges[-1] == 500 and heights[-1] > 0
+    assert np.count_nonzero(heights) > 15
+
+
+def test_many_channels_make_a_raster():
+    values = np.zeros((50, 29))
+    values[7, 20] = 3
+    shades = jh.plot.regimes(values, np.full((50, 2), 0.5)).axes[1].collections[0].get_array()
+    assert shades.shape == (29, 50) and np.argwhere(shades > 0).tolist() == [[20, 7]]
+
+
+def test_a_bayesian_posterior_s_band_is_shaded():
+    probs = np.full((9, 2), 0.5)
+    band = {"low": probs - 0.2, "high": probs + 0.1}
+    posterior = jh.Posterior(probs, 0.0, np.zeros(9), 0, extras=band)
+    shaded = jh.plot.regimes(np.arange(9.0), posterior).axes[1].collections[0]
+    np.testing.assert_allclose(np.unique(shaded.get_paths()[0].vertices[:, 1]), [0.3, 0.6])
+
+
+def test_25_regimes_differ_in_colour_as_much_as_the_first_eight():
+    gaps = [distance.pdist(perceived(colours(count)[:, :3])).min() for count in (8, 25)]
+    assert gaps[1] > 0.75 * gaps[0]
+
+
+def test_the_bands_of_effects_are_those_of_simulated_estimates():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1000)
+    chain = jh.CovariateChain([[0, -1], [-1.5, 0]], [[[0], [0.8]], [[-0.5], [0]]])
+    y = jh.HMM(chain, jh.Gaussian([0, 4], 1)).sample(jax.random.key(0), 1000, covariates=x)[1]
+    fit = jh.fit_hmm(y, start=jh.HMM(chain, jh.Gaussian([0, 4], [1, 1])), covariates=x)
+    axes = jh.plot.effects(fit, level=0.9).axes[0]
+    drawn = rng.multivariate_normal(list(fit.params.values()), fit.covariance(), 20_000)
+    drawn = dict(zip(fit.params, drawn.T, strict=True))
+    leave, enter = (
+        special.expit(drawn[f"chain.intercept[{at}]"] + drawn[f"chain.effects[{at}, 0]"] * x.min())
+        for at in ("0, 1", "1, 0")
+    )
+    low, middle, high = np.quantile(enter / (enter + leave), [0.05, 0.5, 0.95])
+    corners = axes.collections[0].get_paths()[0].vertices
+    found = np.unique(corners[corners[:, 0] == corners[:, 0].min(), 1])
+    np.testing.assert_allclose(found, [low, high], atol=0.1 * (high - low))
+    np.testing.assert_allclose(axes.lines[0].get_ydata()[0], middle, atol=0.1 * (high - low))
+    with pytest.raises(ValueError, match="keeps no data"):
+        jh.plot.effects(fit.model)
+
+
+def test_each_panel_of_impulse_responses_is_the_pair_that_it_names():
+    model = make("markov", "student_vector").replace(columns=("a", "b"))
+    axes = jh.plot.impulse_responses(model, 4).axes[1]
+    assert axes.get_title("left") == "b → a"
+    np.testing.assert_array_equal(axes.lines[1].get_ydata(), model.impulse_responses(4)[1, :, 0, 1])

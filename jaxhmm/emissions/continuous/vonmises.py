@@ -78,15 +78,24 @@ class VonMises(MeanAndSpread):
         return wrapped(self._table(self.mean)[regime] + found)
 
     def moments(self, exog: Array) -> tuple[Array, Array]:
-        """The mean direction, and the square of the circular standard deviation."""
+        # The mean direction, and the square of the circular standard deviation.
         kappa = self._table(self.concentration)
         log_length = jnp.where(
             kappa > 1, jnp.log1p(-_shortfall(kappa)), jnp.log(i1e(kappa) / i0e(kappa))
         )
         return wrapped(self._table(self.mean)), -2 * log_length
 
+    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
+        return self._arcs(y)[0]
+
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        """Of the arcs from -pi to `y`, and from `y` to pi."""
+        # An exact reversal is both the least angle and the greatest, so it is in neither tail.
+        reversal = math.pi - jnp.abs(_principal(y)) < 1e-6
+        below, above = (jnp.where(reversal, 0.5, arc) for arc in self._arcs(y))
+        return below, above
+
+    def _arcs(self, y: Array) -> tuple[Array, Array]:
+        """The probabilities of the arcs from -pi to `y`, and from `y` to pi."""
         mean, kappa = _principal(self._table(self.mean)), self._table(self.concentration)
         y = _principal(y)
         arc = _from_antipode(y - mean, kappa) - _from_antipode(-math.pi - mean, kappa)

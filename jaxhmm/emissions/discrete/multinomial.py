@@ -106,7 +106,7 @@ class Multinomial(TableEmission):
         return y * self.cdf(y, lags, exog) - self._total * self.probs * fewer
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        """Of each channel, given the row's own total."""
+        # Given the row's own total, where `cdf` is of the rows that `sample` draws.
         observed = COUNT.contains(y)
         probs = jnp.minimum(observed * self.probs / self._mass(observed[:, None]), 1)
         below, above = _binomial_tails(jnp.stack([y, y - 1])[:, None], jnp.sum(observed * y), probs)

@@ -27,6 +27,10 @@ PRINTED_PARTICLES = 32
 class TrueDynamics(NamedTuple):
     number: jax.Array
     sd: jax.Array
+    is_linear = False
+
+    def variance(self):
+        return jnp.full(2, self.sd**2)
 
     def predict(self, points):
         location = ajirak.drift(points)[self.number]
@@ -35,6 +39,7 @@ class TrueDynamics(NamedTuple):
 
 class TrueObservation(NamedTuple):
     world: ajirak.World
+    is_linear = False
 
     def mean(self, points):
         return self.world.observe(points)
@@ -74,8 +79,10 @@ def prior_map(key, outputs):
     """The paper's features alone, at length scale 1, with weights of unit prior variance."""
     noise, waves = 0.1, np.arange(103) > 2
     root = jnp.diag(waves / noise**0.5)
-    weights = RegressionPosterior(jnp.zeros((103, outputs)), root, jnp.full(outputs, noise), jnp.asarray(4.0))
-    return Map(make_basis(jax.random.normal(key, (50, 2)), 1.0), weights)
+    weights = RegressionPosterior(
+        jnp.zeros((103, outputs)), root, jnp.full(outputs, noise), jnp.asarray(4.0)
+    )
+    return Map.of(make_basis(jax.random.normal(key, (50, 2)), 1.0), weights)
 
 
 def average(weights, shares):
@@ -108,9 +115,9 @@ def printed_training(key, training):
 
         return tuple(map(of, belief.streams))
 
-    moves, emissions = jax.lax.map(one_class, (keys[:3], training))
-    dynamics = Map(jnp.tile(dynamics.basis, (3, 1, 1)), moves)
-    observation = observation._replace(weights=average(emissions, jnp.full(3, 1 / 3)))
+    transitions, emissions = jax.lax.map(one_class, (keys[:3], training))
+    dynamics = Map.of(jnp.tile(dynamics.basis, (3, 1, 1)), transitions)
+    observation = Map.of(observation.basis, average(emissions, jnp.full(3, 1 / 3)))
     return system_of(3, dynamics, observation, line, centre, scale)
 
 

@@ -1,9 +1,7 @@
 """Evidence from a multinomial logistic regression on a row and the rows before it."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import positive, positive_definite
@@ -11,6 +9,7 @@ from jaxhmm.core.parameters import check_count, check_shape, parameter, static
 from jaxhmm.emissions.base import TableEmission
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
+from jaxhmm.inputs.messages import InputError, Option
 
 # A channel that stands still counts as moving by this share of its usual step.
 STILL = 0.1
@@ -24,19 +23,27 @@ class Logistic(TableEmission):
     absolute step over `step`. Missing channels are predicted from the rest by `mean` and `cov`,
     and the row's evidence is cut by their share. Missing lags are left out of the means.
 
-    With `width`, every value is first squashed to `width * asinh((y - middle) / width)`, which
-    tames heavy tails.
+    Args:
+        intercept: (K,): the regression's, less the log of each regime's share.
+        slopes: (K, groups, D).
+        mean: The rows' mean, (D,).
+        cov: Their covariance, (D, D).
+        bends: The knots of piecewise-linear terms, one row for each.
+        step: Each channel's usual absolute change from row to row. `spans` needs it.
+        spans: How many last rows each pair of running features covers.
+        middle: With `width`, every value first becomes `width * asinh((y - middle) / width)`.
+        width: The scale of that transform, which shortens heavy tails.
     """
 
-    intercept: Any = parameter()  # (K,): the regression's, less the log of each regime's share
-    slopes: Any = parameter()  # (K, groups, D)
-    mean: Any = parameter(trainable=False)
-    cov: Any = parameter(positive_definite, trainable=False)
-    bends: Any = parameter(trainable=False, default=None)
-    step: Any = parameter(positive, trainable=False, default=None)
+    intercept: Float[Array, " regimes"] = parameter()
+    slopes: Float[Array, "regimes groups channels"] = parameter()
+    mean: Float[Array, " channels"] = parameter(trainable=False)
+    cov: Float[Array, "channels channels"] = parameter(positive_definite, trainable=False)
+    bends: Float[Array, "knots channels"] | None = parameter(trainable=False, default=None)
+    step: Float[Array, " channels"] | None = parameter(positive, trainable=False, default=None)
     spans: tuple[int, ...] = static(default=())
-    middle: Any = parameter(trainable=False, default=None)
-    width: Any = parameter(positive, trainable=False, default=None)
+    middle: Float[Array, " channels"] | None = parameter(trainable=False, default=None)
+    width: Float[Array, " channels"] | None = parameter(positive, trainable=False, default=None)
 
     def __check_init__(self) -> None:
         regimes, channels = self.intercept.size, self.mean.size
@@ -44,9 +51,16 @@ class Logistic(TableEmission):
         for span in self.spans:
             check_count("spans", span)
         if self.spans and self.step is None:
-            raise ValueError("`spans` needs `step`, each channel's usual change from row to row.")
+            raise InputError(
+                Option("spans"),
+                " needs ",
+                Option("step"),
+                ", each channel's usual change from row to row.",
+            )
         if (self.middle is None) != (self.width is None):
-            raise ValueError("Give both `middle` and `width`, or neither.")
+            raise InputError(
+                "Give both ", Option("middle"), " and ", Option("width"), ", or neither."
+            )
         check_shape("intercept", self.intercept, "one for each regime", (regimes,))
         for name in ("mean", "step", "middle", "width"):
             check_shape(name, getattr(self, name), "one for each channel", (channels,))
@@ -63,18 +77,22 @@ class Logistic(TableEmission):
     def order(self) -> int:
         return max(self.spans, default=0)
 
-    def renumbered(self, order: Any) -> "Logistic":
+    def renumbered(self, order: Int[ArrayLike, " regimes"]) -> "Logistic":
         return self.replace(intercept=self.intercept[order], slopes=self.slopes[order])
 
     def features(
         self, window: Window
     ) -> tuple[Float[Array, "groups channels rows"], Float[Array, " rows"]]:
-        """Each row's features, and the share of its channels that were observed."""
+        """Each row's features, and the share of its channels that were observed.
+
+        Args:
+            window: The rows, with their lags.
+        """
         y, lags = window.unmasked()
         seen = ~jnp.isnan(y)
         centre = self.mean[:, None]
-        law = Noise(None, self.cov[None]).density()
-        rest = law.completed((window.y - centre)[None], seen, jnp.zeros_like(y[:1]))[0][0]
+        density = Noise(None, self.cov[None]).density()
+        rest = density.completed((window.y - centre)[None], seen, jnp.zeros_like(y[:1]))[0][0]
         values = jnp.concatenate([jnp.where(seen, window.y, centre + rest)[None], window.lags])
         known = jnp.concatenate([seen[None], ~jnp.isnan(lags)])
         if self.width is not None:

@@ -15,7 +15,7 @@ from jaxhmm.emissions.linear.form import Linear, Scorer
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
 
-# Student's t with so many degrees of freedom is the Gaussian law, to every digit that matters.
+# Student's t with so many degrees of freedom is Gaussian, to every digit that matters.
 GAUSSIAN_DOF = 1e16
 
 

@@ -4,8 +4,9 @@ import numpy as np
 from support.models_exact import series
 
 import jaxhmm as jh
-from jaxhmm.fitting.labelled.model import Rescaled, TemperedHMM
 from jaxhmm.inference.particle.channels import Channels
+from jaxhmm.inference.particle.novelty import Novelty
+from jaxhmm.inference.tempered import Background, Rescaled, TemperedHMM
 
 COV = np.array([[[1.0, 0.4], [0.4, 1.0]], [[1.5, -0.2], [-0.2, 0.8]]])
 MEAN = np.array([[-0.6, -0.5], [0.6, 0.7]])
@@ -38,7 +39,10 @@ def tempered_blend():
     """Of three channels, the middle one is dead."""
     channels = Channels([0.7, 5.0, 0.8], [1.2, 1.0, 1.3], [25.0, 0.0, 25.0], [1.0, 0.0, 0.0])
     chain = jh.MarkovChain([[0.9, 0.1], [0.2, 0.8]], [0.6, 0.4])
-    return TemperedHMM(chain, Rescaled(blend(), channels, (0, 2)), 0.1), series(3)
+    walk = jh.Autoregression([[0, 0]], [[0.9]], cov=COV[:1], dof=4.0)
+    background = Background(jh.Gaussian([[0, 0]], cov=2 * COV[:1]), (walk,))
+    emission = Rescaled(blend(), channels, (0, 2))
+    return TemperedHMM(chain, emission, 0.1, Novelty(), background), series(3)
 
 
 EXAMPLES = [tempered_blend]

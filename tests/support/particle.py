@@ -12,10 +12,11 @@ from jaxhmm.inference.particle.classes import ClassProcess
 from jaxhmm.inference.particle.maps import (
     Examples,
     GaussianProcesses,
-    Layout,
+    Grouping,
     Solution,
     fingerprint,
 )
+from jaxhmm.inference.particle.novelty import Novelty
 from jaxhmm.inference.particle.proposal import Line
 
 SLOPES = np.array([[[0.9, 0.2], [-0.3, 0.7]], [[-0.5, 0.0], [0.4, 0.3]]])
@@ -51,9 +52,9 @@ def bank(inputs, targets, owners, noise, waves):
     ]
     means, covariances, _ = map(np.array, zip(*solved, strict=True))
     solution = Solution(means, np.linalg.cholesky(covariances), fingerprint(*prior))
-    layout = Layout.of(owners, count)
-    blocks = (np.moveaxis(x[layout.rows], 1, 2) for x in (inputs, targets))
-    examples = Examples(*blocks, layout.weight, layout.owner)
+    grouping = Grouping.of(owners, count)
+    blocks = (np.moveaxis(x[grouping.rows], 1, 2) for x in (inputs, targets))
+    examples = Examples(*blocks, grouping.weight, grouping.owner)
     return GaussianProcesses(*prior[:2], noise, frequencies, examples, solution)
 
 
@@ -65,15 +66,16 @@ def small_model(rows=20_000, waves=0, particles=64):
         + SHIFTS[owners]
         + bool(waves) * np.sin(2 * x) / 4
     )
-    turned = np.einsum("nij,ni->nj", ROTATIONS[owners], moved)
+    rotated = np.einsum("nij,ni->nj", ROTATIONS[owners], moved)
     return jh.SwitchingGP(
         ClassProcess([0.5, 1.5]),
-        bank(x, turned, owners, STATE_SD, waves),
+        bank(x, rotated, owners, STATE_SD, waves),
         bank(x, x @ LOADINGS.T, 0 * owners, NOISE_SD[None], waves),
         ROTATIONS,
         Line(np.zeros(3), LOADINGS, NOISE_SD),
         Channels(CENTRE, SCALE, np.full(3, 30.0), np.ones(3)),
         particles,
+        novelty=Novelty(),
     )
 
 
@@ -88,7 +90,7 @@ def signals(rows, seed=0):
     return CENTRE + SCALE * np.array(y)
 
 
-def yule_simon_chance(path, rho=(0.5, 1.5)):
+def yule_simon_probability(path, rho=(0.5, 1.5)):
     """The probability of a path of two classes, with each rho integrated out by quadrature."""
     multiples = np.geomspace(1e-4, 40, 2000)
     mass = np.tile(multiples * np.exp(-multiples), (2, 1))
@@ -100,12 +102,14 @@ def yule_simon_chance(path, rho=(0.5, 1.5)):
     return mass.sum(1).prod() / 2
 
 
-def enumerate_paths(y, chance=yule_simon_chance, state_sd=STATE_SD, noise_sd=NOISE_SD, maps=None):
+def enumerate_paths(
+    y, probability=yule_simon_probability, state_sd=STATE_SD, noise_sd=NOISE_SD, maps=None
+):
     """Every class path, its joint density with `y` by a Kalman filter, and its last state."""
     slopes, shifts = maps or (SLOPES, SHIFTS)
     paths, masses, states = np.array(list(itertools.product((0, 1), repeat=len(y)))), [], []
     for path in paths:
-        mass, mean, cov = chance(path), np.zeros(2), np.eye(2)
+        mass, mean, cov = probability(path), np.zeros(2), np.eye(2)
         for row, (k, value) in enumerate(zip(path, (y - CENTRE) / SCALE, strict=True)):
             if row:
                 mean = slopes[k] @ mean + shifts[k]

@@ -1,135 +1,131 @@
-"""`fit_gp`. With no labels, an autoregressive HMM supplies the first ones."""
+"""`fit_gp`: read the options, choose a form, and train it with labels that are given or found."""
 
-from typing import Any
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from jaxhmm.backend.numerics import is_traced
-from jaxhmm.fitting.gp import search
-from jaxhmm.fitting.gp import supervised as labelled
-from jaxhmm.fitting.gp.start import Table, first_states
-from jaxhmm.fitting.gp.supervised import GPFit, Request
-from jaxhmm.fitting.hmm.fit import fit_hmm
-from jaxhmm.inference.particle.features import library
-from jaxhmm.inference.particle.model import SwitchingGP
+from jaxhmm.backend.numerics import is_traced, to_float_array
+from jaxhmm.core.parameters import check_count
+from jaxhmm.fitting.gp import rows, search, unsupervised
+from jaxhmm.fitting.gp.report import GPFit
+from jaxhmm.fitting.gp.rows import Prepared
+from jaxhmm.fitting.gp.supervised import fit_form
 from jaxhmm.inputs import series
-from jaxhmm.inputs.series import Data
+from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import SeriesLike, SeriesList, SideInput
 
-HMM_STARTS = 6
-RELABELLINGS = 3
-EARLY_ROUNDS = 2
-# The labels have settled when no larger share of them changes in a pass.
-SETTLED = 0.05
+MOST_FEATURES = 2000
 
 
 def fit_gp(
-    y: Any,
-    labels: Any = None,
+    y: SeriesLike | SeriesList,
+    labels: SideInput = None,
     *,
     n_regimes: int | None = None,
     ordinal: bool = False,
     latent_dim: int | None = None,
     n_features: int | None = None,
-    training: str = "batch",
+    training: Literal["batch", "sequential"] = "batch",
     key: Array | None = None,
 ) -> GPFit:
-    """Fit a `SwitchingGP` (Ajirak et al. 2024) to a series, a batch or a list of series.
+    """Fit a switching Gaussian-process state-space model (Ajirak et al. 2024).
 
-    `labels` are each row's class, with -1 or a blank for unknown; with none, give `n_regimes`.
-    `ordinal` allows moves between neighbouring classes only. `latent_dim` and `n_features` (the
-    paper's J) are chosen from the data unless given; with both and `n_regimes`, the fit can be
-    traced. `training="sequential"` learns by one pass of the online filter, as the paper does.
+    With `n_regimes`, `latent_dim` and `n_features` all given, the fit can be traced.
+
+    Args:
+        y: A series, (T,) or (T, D); a batch; or a list of series. NaN is missing.
+        labels: Each row's class: integers with -1 for unknown, or words with blanks. Each class
+            needs 5 labelled rows with values that follow another such row.
+        n_regimes: The number of classes. By default it is that of `labels` or, with no labels, it
+            is found from the data.
+        ordinal: Allow transitions between neighbouring classes only.
+        latent_dim: The size of the hidden state. By default it is chosen from the data.
+        n_features: The paper's J: the frequencies of each map. 0 makes the maps linear. By default
+            it is chosen from the data.
+        training: "batch", or "sequential" for one pass of the online filter, as in the paper.
+        key: The random key for the frequencies and the states. Without it, a fixed seed.
+
+    Returns:
+        A `Fit` whose `.model` is a `SwitchingGP`.
+
+    Examples:
+        >>> labels = np.arange(240) // 40 % 2
+        >>> y = np.random.default_rng(0).normal(size=(240, 2)) + 5 * labels[:, None]
+        >>> model = jh.fit_gp(y, labels, latent_dim=1, n_features=0).model
+        >>> model.filter([[0.1, -0.3], [0.4, 0.2], [5.2, 4.9]]).regimes.tolist()[1:]
+        [0, 1]
     """
-    data = series.read(y, labels=labels)
+    data = series.read(y, labels=labels, words=False)
     known = [part.labels for part in data.parts]
     some = labels is not None and (is_traced(known) or any(np.max(each) >= 0 for each in known))
     if training not in ("batch", "sequential"):
-        raise ValueError(f'`training` must be "batch" or "sequential", not {training!r}.')
+        raise InputError(Option("training"), f' must be "batch" or "sequential", not {training!r}.')
+    ordinal, sequential = rows.check_flag("ordinal", ordinal), training == "sequential"
     key = jax.random.key(0) if key is None else key
-    request = Request(n_regimes, ordinal, latent_dim, n_features, training == "sequential", key)
-    return (labelled.fit_labelled_gp if some else _fit_unlabelled)(data, request)
-
-
-def _fit_unlabelled(data: Data, request: Request) -> GPFit:
-    n_regimes, ordinal, latent_dim, n_features, sequential, key = request
-    if n_regimes is None:
-        raise ValueError("No row has a label, so give `n_regimes`, the number of classes to find.")
-    prepared = labelled.prepare(data, labelled.count_classes(data, n_regimes))
-    table, classes = prepared.table, prepared.classes
-    labelled.check_sizes(prepared, latent_dim, n_features)
-    form = search.form_without_labels(table, latent_dim, n_features)
-
-    def train(labels: Array, **options: Any) -> SwitchingGP:
-        guessed = prepared._replace(table=table._replace(labels=labels))
-        return labelled.fit_form(guessed, form, key, **options)[0]
-
-    labels = _first_labels(table, classes, form.latent_dim, key)
-    if is_traced(labels):
-        table = jax.tree.map(jnp.asarray, table)
-    xp = library(table.value)
-    labels = before = xp.where(table.weight() > 0, xp.asarray(labels), -1)
-    for _ in range(RELABELLINGS):
-        model = train(labels, ordinal=False, rounds=EARLY_ROUNDS)
-        before, labels = labels, _smooth(model, data, table, key)[0]
-    changed = ((labels != before) * table.weight()).sum() / table.weight().sum()
-    labels = _renumbered(table._replace(labels=labels), classes, ordinal)
-    model = train(labels, ordinal=ordinal, sequential=sequential)
-    notices = prepared.notices
-    if not is_traced(labels) and (unused := classes - len(set(labels.tolist()) - {-1})):
-        notices += (f"{unused} of the classes have no rows; lower `n_regimes`.",)
-    total = _smooth(model, data, table, key)[1]
-    model = model.replace(**data.names._asdict())
-    return GPFit(model, total, jnp.asarray(changed <= SETTLED), notices=notices)
-
-
-def _first_labels(table: Table, classes: int, size: int, key: Array) -> Int[Array, " rows"]:
-    """The smoothed regimes of an HMM with one lag, on the principal components."""
-    xp = library(table.value)
-    usable = table._replace(labels=xp.zeros_like(table.labels)).movers() == 0
-    needed = classes * max(labelled.FEWEST_ROWS, 2 * size + 2)
-    if not is_traced(usable) and usable.sum() < needed:
-        raise ValueError(
-            f"Finding {classes} classes needs at least {needed} rows that follow another row, "
-            f"but `y` has {usable.sum()}."
-        )
-    with jax.default_matmul_precision("highest"):
-        state = first_states(table, classes, size, discriminant=False)
-    # A blank in place of each series' first row keeps lags from reaching into the series before.
-    state = xp.where(table.follows & (table.weight() > 0), state, np.nan).T
-    hmm = fit_hmm(state, classes, order=1, n_starts=HMM_STARTS, key=key).model
-    return hmm.smooth(state).regimes
-
-
-def _smooth(model: SwitchingGP, data: Data, table: Table, key: Array) -> tuple[Array, Array]:
-    """The smoothed class of each row of the table, and the log-likelihood."""
-    xp = library(table.value)
-    results = model.smooth(
-        [rows.y for rows in data.parts] if data.is_list else data.parts[0].y, key=key
+    classes = rows.count_classes(data, n_regimes) if some or n_regimes is not None else None
+    prepared = rows.prepare(data, classes or 1)
+    _check_sizes(prepared, classes, latent_dim, n_features)
+    notices, candidates, counts, settled = prepared.notices, (), (), True
+    if some:
+        if not is_traced(prepared.table):
+            usable = "with values that follow another such row"
+            labelled = prepared.table.pair_labels()
+            rows.check_classes(labelled, prepared.classes, data.names.regime_names, usable)
+            notices += rows.ordinal_notices(prepared.labelled(), ordinal)
+        form, candidates = _choose_form(prepared, ordinal, latent_dim, n_features)
+    else:
+        form = search.form_without_labels(prepared.table, latent_dim, n_features)
+        prepared, settled, counts = unsupervised.find_labels(prepared, classes, form, ordinal, key)
+        notices = prepared.notices
+    model, total = fit_form(prepared, form, key, ordinal, sequential)
+    xp = jax.numpy if is_traced(total) else np
+    if some:
+        total = xp.asarray(total) + prepared.log_outside
+    else:
+        total = rows.total_log_likelihood(model, data, key)
+    return GPFit(
+        model.replace(**data.names._asdict()),
+        to_float_array(total),
+        jax.device_put(xp.isfinite(total) & settled),
+        notices=notices,
+        candidates=candidates,
+        class_counts=counts,
     )
-    results = results if data.is_list else [results]
-    labels = xp.concatenate([xp.asarray(result.regimes).ravel() for result in results])
-    labels = xp.pad(labels, (0, len(table.labels) - len(labels)))
-    total = sum(xp.asarray(result.log_likelihood).sum() for result in results)
-    return xp.where(table.weight() > 0, labels, -1), jnp.asarray(total)
 
 
-def _renumbered(table: Table, classes: int, ordinal: bool) -> Int[Array, " rows"]:
-    """Sort classes by the first channel's level or, if ordinal, so that switches are short."""
-    xp = library(table.value)
-    member = table.labels == xp.arange(classes)[:, None]
-    first = table.value[table.seen.any(axis=1).argmax()]
-    position = (member * first).sum(axis=1) / member.sum(axis=1).clip(1)
-    if ordinal and classes > 2:
-        # Over half a run, so that a brief mistake at a switch does not pass for a neighbour.
-        moves = search.count_moves(table, classes)
-        half_run = moves.sum() // (2 * (moves.sum() - moves.trace()) + 1)
-        moves = search.count_moves(table, classes, xp.maximum(half_run, 1))
-        links = (moves + moves.T) * (1 - xp.eye(classes)) + 0.01
-        # The Laplacian's second eigenvector lays a path out in its order.
-        along = xp.linalg.eigh(xp.diag(links.sum(axis=1)) - links)[1][:, 1]
-        position = xp.where((along * position).sum() < 0, -along, along)
-    rank = xp.argsort(xp.argsort(position)).astype(np.int32)
-    return xp.where(table.labels < 0, -1, rank[table.labels])
+def _check_sizes(
+    prepared: Prepared, classes: int | None, latent_dim: int | None, n_features: int | None
+) -> None:
+    traced = is_traced(prepared.table)
+    if traced and None in (latent_dim, n_features):
+        sizes = Option("latent_dim"), " and ", Option("n_features")
+        raise InputError("A traced fit cannot choose its sizes; give ", *sizes, ".")
+    if traced and classes is None:
+        raise InputError("A traced fit cannot count its classes; give ", Option("n_regimes"), ".")
+    live = len(prepared.table.seen if traced else prepared.live())
+    if latent_dim is not None and check_count("latent_dim", latent_dim) > live:
+        raise InputError(
+            Option("latent_dim"), f" is {latent_dim}, but only {live} channel(s) vary."
+        )
+    if n_features is not None and check_count("n_features", n_features, 0) > MOST_FEATURES:
+        raise InputError(
+            Option("n_features"),
+            f" is {n_features:,}, above the limit of {MOST_FEATURES:,}: each map would "
+            f"need matrices of {(2 * n_features) ** 2:,} numbers.",
+        )
+
+
+def _choose_form(
+    prepared: Prepared, ordinal: bool, latent_dim: int | None, n_features: int | None
+) -> tuple[search.Form, tuple[tuple[str, float], ...]]:
+    """The form to train, and the scores behind the choice. With both sizes given there is none."""
+    if latent_dim is not None and n_features is not None:
+        return search.Form(int(latent_dim), int(n_features)), ()
+    if prepared.classes == 1:
+        return search.form_without_labels(prepared.table, latent_dim, n_features), ()
+    scores = search.compare(prepared, ordinal, latent_dim, n_features)
+    chosen = search.choose(scores)
+    order = sorted(scores, key=lambda form: (form != chosen, scores[form].mean))
+    return chosen, tuple((str(form), scores[form].mean) for form in order)

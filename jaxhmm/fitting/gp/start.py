@@ -1,15 +1,16 @@
-"""The training table, and the first guess of its states.
+"""The first guess of the training rows' states.
 
 This runs once in a fit, so it is written for NumPy and JAX alike: data that is not traced takes
 NumPy, and nothing is compiled. Callers set JAX's default precision for the `@` operator.
 """
 
-from typing import Any, NamedTuple
-
 import jax
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
+from jaxhmm.backend import eigen, linalg
 from jaxhmm.backend.numerics import is_traced
+from jaxhmm.fitting.gp.rows import JoinedRows
 from jaxhmm.inference.particle.features import library
 
 # Noise variances stay above these. Channels and states have unit variance.
@@ -19,22 +20,8 @@ RIDGE = 0.01
 FILLING_ROUNDS = 8
 
 
-class Table(NamedTuple):
-    """All training series end to end, standardised. Padding is unseen and unlabelled."""
-
-    value: Float[Array, "channels rows"]  # 0 where unseen
-    seen: Bool[Array, "channels rows"]
-    labels: Int[Array, " rows"]
-    follows: Bool[Array, " rows"]  # whether the row before belongs to the same series
-
-    def weight(self) -> Float[Array, " rows"]:
-        """1 for each row that has a value."""
-        return self.seen.any(axis=0).astype(self.value.dtype)
-
-    def movers(self) -> Int[Array, " rows"]:
-        """The class whose dynamics each row is an example of, or -1."""
-        xp, present = library(self.seen), self.seen.any(axis=0)
-        return xp.where(self.follows & present & xp.roll(present, 1), self.labels, -1)
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    return np.linalg.eigh(matrix) if isinstance(matrix, np.ndarray) else eigen.eigh(matrix)
 
 
 def centred(x: Array, weight: Array) -> tuple[Array, Array]:
@@ -45,12 +32,12 @@ def centred(x: Array, weight: Array) -> tuple[Array, Array]:
 
 
 def _inverse_root(covariance: Array) -> Array:
-    values, axes = library(covariance).linalg.eigh(covariance)
+    values, axes = eigh(covariance)
     return (axes * values.clip(STATE_FLOOR) ** -0.5) @ axes.T
 
 
 def _leading(covariance: Array, count: int) -> Array:
-    axes = library(covariance).linalg.eigh(covariance)[1][:, ::-1][:, :count]
+    axes = eigh(covariance)[1][:, ::-1][:, :count]
     # Libraries differ in the signs that they return.
     return axes * (2 * ((axes**3).sum(axis=0) > 0) - 1)
 
@@ -72,12 +59,15 @@ def fit_line(
     size, weight = len(inputs), seen.astype(value.dtype)
     gram = (weight @ (inputs[:, None] * inputs).reshape(size**2, -1).T).reshape(-1, size, size)
     cross = (weight * value) @ inputs.T
-    fitted = xp.linalg.solve(gram + RIDGE * xp.eye(size), cross[..., None])[..., 0] @ inputs
+    solve = np.linalg.solve if xp is np else linalg.solve
+    fitted = solve(gram + RIDGE * xp.eye(size), cross[..., None])[..., 0] @ inputs
     variance = (weight * (value - fitted) ** 2).sum(axis=1) / weight.sum(axis=1).clip(1)
     return fitted, variance.clip(CHANNEL_FLOOR)
 
 
-def _discriminant_axes(value: Array, total: Array, table: Table, classes: int, size: int) -> Array:
+def _discriminant_axes(
+    value: Array, total: Array, table: JoinedRows, classes: int, size: int
+) -> Array:
     """The directions that best separate the class means, then the main axes of what is left."""
     xp = library(value)
     member = (table.labels == xp.arange(classes)[:, None]) * table.weight()
@@ -92,7 +82,7 @@ def _discriminant_axes(value: Array, total: Array, table: Table, classes: int, s
 
 
 def first_states(
-    table: Table, classes: int, size: int, discriminant: bool
+    table: JoinedRows, classes: int, size: int, discriminant: bool
 ) -> Float[Array, "latent rows"]:
     """Project all rows together, so that every class has the same coordinates."""
     weight = table.weight()
@@ -103,7 +93,7 @@ def first_states(
             return whiten(_discriminant_axes(value, total, table, classes, size).T @ value, weight)
         return whiten(_leading(total, size).T @ value, weight)
 
-    def refill(_: Any, state: Array) -> Array:
+    def refill(_: int, state: Array) -> Array:
         fitted = fit_line(state, table.value, table.seen)[0]
         return project(library(state).where(table.seen, table.value, fitted))
 

@@ -1,17 +1,16 @@
 """Stochastic EM: fit the maps to the states, redraw the states, and repeat."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.backend import traces, xla
+from jaxhmm.backend import eigen, traces, xla
 from jaxhmm.backend.conjugate import SufficientStatistics
 from jaxhmm.backend.numerics import einsum, matmul
 from jaxhmm.fitting.gp import redraw
-from jaxhmm.fitting.gp.start import CHANNEL_FLOOR, RIDGE, STATE_FLOOR, Table, fit_line, whiten
+from jaxhmm.fitting.gp.rows import CHUNK, JoinedRows
+from jaxhmm.fitting.gp.start import CHANNEL_FLOOR, RIDGE, STATE_FLOOR, fit_line, whiten
 from jaxhmm.inference.particle import regression
 from jaxhmm.inference.particle.channels import Channels
 from jaxhmm.inference.particle.classes import ClassProcess
@@ -20,7 +19,7 @@ from jaxhmm.inference.particle.features import make_basis
 from jaxhmm.inference.particle.maps import (
     Examples,
     GaussianProcesses,
-    Layout,
+    Grouping,
     Solution,
     fingerprint,
     ridge_of,
@@ -60,14 +59,14 @@ def _fit_bank(examples: Examples, frequencies: Array, memory: ArrayLike) -> Gaus
     return GaussianProcesses(*prior, jnp.sqrt(weights.variance), frequencies, examples, solution)
 
 
-def _turned(bank: GaussianProcesses, floor: Array) -> tuple[GaussianProcesses, Array]:
+def _rotated(bank: GaussianProcesses, floor: Array) -> tuple[GaussianProcesses, Array]:
     """Rotate each map's outputs to the axes of its residuals, which gives it a full covariance."""
     examples, maps = bank.examples, bank.maps(solved=True)
     owners = jnp.argmax(examples.owner, axis=1)
     residuals = (examples.targets - examples.predictions(maps)) * examples.weight[:, None]
     scatter = einsum("bm,bir,bjr->mij", examples.owner, residuals, residuals)
     # The prior's share of b, which the residuals lack, is spread evenly over the axes.
-    squares, rotation = jnp.linalg.eigh(scatter)
+    squares, rotation = eigen.eigh(scatter)
     dof = maps.weights.dof[:, None]
     extra = jnp.mean(bank.noise**2 - squares / dof, axis=1, keepdims=True)
     variance = jnp.maximum(squares / dof + jnp.maximum(extra, 0), floor)
@@ -79,7 +78,7 @@ def _turned(bank: GaussianProcesses, floor: Array) -> tuple[GaussianProcesses, A
     return bank, rotation
 
 
-def _filled(key: PRNGKeyArray, table: Table, state: Array, expected: Array) -> Array:
+def _filled(key: PRNGKeyArray, table: JoinedRows, state: Array, expected: Array) -> Array:
     """The values, with those that are missing drawn around what the last fit `expected`.
 
     The line through the seen residuals keeps a channel that is mostly missing from just
@@ -102,36 +101,35 @@ def _line(state: Array, value: Array, weight: Array) -> Line:
 def train(
     waves: int,
     key: PRNGKeyArray,
-    table: Table,
+    table: JoinedRows,
     channels: Channels,
-    layouts: tuple[Layout, Layout],
+    groupings: tuple[Grouping, Grouping],
     first: Float[Array, "latent rows"],
     memory: Bool[ArrayLike, ""],
     rounds: Int[ArrayLike, ""],
 ) -> tuple[SwitchingGP, Float[Array, ""]]:
     """Return the model, and the log-density of the standardised rows given their labels."""
-    weight, moves, emissions = table.weight(), *layouts
-    classes, latent = moves.owner.shape[1], len(first)
+    weight, transitions, emissions = table.weight(), *groupings
+    classes, latent = transitions.owner.shape[1], len(first)
     keys = jax.random.split(key, (ROUNDS + 2, 2))
     frequencies = normal(*uniforms(keys[-1, 0], (classes + 1, waves, latent)))
     floor = jnp.where(memory, STATE_FLOOR, RIDGE)
 
     def fit(key: PRNGKeyArray, state: Array, expected: Array) -> tuple[SwitchingGP, Array]:
         state = whiten(state, weight)
-        pairs = Examples.of(jnp.roll(state, 1, axis=1), state, moves)
-        dynamics, rotation = _turned(_fit_bank(pairs, frequencies[1:], memory), floor)
+        pairs = Examples.of(jnp.roll(state, 1, axis=1), state, transitions)
+        dynamics, rotation = _rotated(_fit_bank(pairs, frequencies[1:], memory), floor)
         value = _filled(key, table, state, expected)
         observation = _fit_bank(Examples.of(state, value, emissions), frequencies[:1], True)
         observation = observation.replace(noise=jnp.maximum(observation.noise, CHANNEL_FLOOR**0.5))
         line = _line(state, value, weight)
         chain = ClassProcess(jnp.ones(classes))
         size = classes * max(FEWEST_PER_CLASS, -(-FEWEST_PARTICLES // classes))
-        maps: Any = {"dynamics": dynamics, "observation": observation, "rotation": rotation}
-        model = SwitchingGP(chain=chain, line=line, channels=channels, n_particles=size, **maps)
+        model = SwitchingGP(chain, dynamics, observation, rotation, line, channels, size)
         return model, state
 
     def expect(model: SwitchingGP, state: Array) -> Array:
-        blocks = jnp.moveaxis(state.reshape(latent, -1, redraw.CHUNK), 1, 0)
+        blocks = jnp.moveaxis(state.reshape(latent, -1, CHUNK), 1, 0)
         means = jax.lax.map(model.system(solved=True).observation.mean, blocks)
         return jnp.moveaxis(means, 0, 1).reshape(table.value.shape)
 

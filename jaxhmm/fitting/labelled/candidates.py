@@ -1,6 +1,6 @@
 """The emissions that are compared, and what each makes of rows that it was not fitted to."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,12 +8,13 @@ from jaxtyping import Array
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import to_float_array
+from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.logistic import Logistic
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
-from jaxhmm.fitting.labelled.folds import Folds, Labelled
-from jaxhmm.fitting.labelled.linear import LinearCandidate, Regression, regress
+from jaxhmm.fitting.labelled.linear import ClassRegressions, LinearCandidate, regress
 from jaxhmm.fitting.labelled.logistic import LogisticCandidate, all_features
+from jaxhmm.fitting.validation import Folds, LabelledRows
 from jaxhmm.inputs.series import Rows
 
 Candidate = LinearCandidate | LogisticCandidate
@@ -35,13 +36,13 @@ LINEAR = (
 LOGISTIC = (
     LogisticCandidate(1e-4),
     LogisticCandidate(1e-2),
-    LogisticCandidate(1e-3, bent=True),
-    LogisticCandidate(3e-2, bent=True, spans=1),
-    LogisticCandidate(1e-3, bent=True, spans=2),
-    LogisticCandidate(3e-2, bent=True, spans=2),
-    LogisticCandidate(1e-2, bent=True, squashed=True),
-    LogisticCandidate(3e-2, bent=True, spans=1, squashed=True),
-    LogisticCandidate(3e-2, bent=True, spans=2, squashed=True),
+    LogisticCandidate(1e-3, knots=True),
+    LogisticCandidate(3e-2, knots=True, spans=1),
+    LogisticCandidate(1e-3, knots=True, spans=2),
+    LogisticCandidate(3e-2, knots=True, spans=2),
+    LogisticCandidate(1e-2, knots=True, asinh=True),
+    LogisticCandidate(3e-2, knots=True, spans=1, asinh=True),
+    LogisticCandidate(3e-2, knots=True, spans=2, asinh=True),
 )
 # Several lags are tried only while they make at most so many inputs.
 MOST_INPUTS = 128
@@ -52,7 +53,7 @@ def needs_lags(candidate: Candidate) -> bool:
 
 
 @traces.kept(0, lambda *_: xla.QUICK)
-def _tables(emissions: list[Any], pieces: Array) -> Array:
+def _tables(emissions: list[Emission], pieces: Array) -> Array:
     panel, history = Panel.of(emissions), max(emissions, key=lambda e: e.order).blank_history()
     return jax.lax.map(lambda y: panel.tables(Window.of(Rows(y), history)), pieces)
 
@@ -65,7 +66,7 @@ def _features(emission: Logistic, pieces: Array) -> tuple[Array, Array]:
     return jax.vmap(features, out_axes=(1, 0))(pieces)
 
 
-class Design(NamedTuple):
+class PieceFeatures(NamedTuple):
     """The features of every piece's rows."""
 
     template: Logistic
@@ -73,7 +74,7 @@ class Design(NamedTuple):
     share: np.ndarray  # of each row's channels that are observed
 
     @classmethod
-    def of(cls, template: Logistic, values: list[Array]) -> "Design":
+    def of(cls, template: Logistic, values: list[Array]) -> "PieceFeatures":
         found, share = zip(*(_features(template, own) for own in values), strict=True)
         return cls(template, np.stack(found).transpose(2, 0, 4, 1, 3), np.stack(share, axis=1))
 
@@ -82,24 +83,26 @@ class Design(NamedTuple):
         return self.share[:, fold, :, None] * (logits + np.asarray(emission.intercept))
 
 
-class Teacher:
+class CandidateFitter:
     """Fits any candidate to all rows, or to those outside one fold, and shares their work."""
 
-    def __init__(self, rows: Labelled, folds: Folds) -> None:
+    def __init__(self, rows: LabelledRows, folds: Folds) -> None:
         self.rows, self.folds = rows, folds
         width = rows.y.shape[1]
         self.linear = [each for each in LINEAR if each.order <= max(1, MOST_INPUTS // width)]
         self.candidates: list[Candidate] = [*self.linear, *LOGISTIC]
         self.values = [to_float_array(rows.y[own]) for own in folds.pieces.swapaxes(0, 1)]
-        self.designs = [Design.of(all_features(rows, each), self.values) for each in (False, True)]
-        self._regressions: dict[tuple[int, int | None], Regression] = {}
+        self.designs = [
+            PieceFeatures.of(all_features(rows, each), self.values) for each in (False, True)
+        ]
+        self._regressions: dict[tuple[int, int | None], ClassRegressions] = {}
 
-    def fit(self, candidate: Candidate, fold: int | None = None) -> Any:
+    def fit(self, candidate: Candidate, fold: int | None = None) -> Emission:
         if isinstance(candidate, LogisticCandidate):
             labels = self.rows.labels[self.folds.pieces]
-            taught = (labels >= 0) & (np.arange(self.folds.n_folds) != fold)[:, None]
-            template, features, _ = self.designs[candidate.squashed]
-            return candidate.emission(template, features[taught], labels[taught])
+            training = (labels >= 0) & (np.arange(self.folds.n_folds) != fold)[:, None]
+            template, features, _ = self.designs[candidate.asinh]
+            return candidate.emission(template, features[training], labels[training])
         if (candidate.order, fold) not in self._regressions:
             rows = self.rows.without(self.folds.of_row == fold)
             self._regressions[candidate.order, fold] = regress(rows, candidate.order)
@@ -110,7 +113,5 @@ class Teacher:
         linear = _tables(
             [self.fit(candidate, fold) for candidate in self.linear], self.values[fold]
         )
-        logistic = [
-            self.designs[each.squashed].table(self.fit(each, fold), fold) for each in LOGISTIC
-        ]
+        logistic = [self.designs[each.asinh].table(self.fit(each, fold), fold) for each in LOGISTIC]
         return [*np.asarray(linear).transpose(1, 0, 3, 2), *logistic]

@@ -1,7 +1,5 @@
 """`fit_labelled`: the model, of any engine, that best names the class of held-out rows."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -10,165 +8,184 @@ from jaxhmm.backend.numerics import is_traced, to_float_array
 from jaxhmm.backend.progress import progress
 from jaxhmm.core.model import Model
 from jaxhmm.emissions.blend import Blend
-from jaxhmm.fitting.gp.supervised import Prepared, check_classes, count_classes, fit_form, prepare
-from jaxhmm.fitting.labelled.candidates import Teacher, needs_lags
-from jaxhmm.fitting.labelled.folds import Folds, Labelled, count_chain, split
-from jaxhmm.fitting.labelled.gp_candidate import race
-from jaxhmm.fitting.labelled.model import Rescaled, TemperedHMM
-from jaxhmm.fitting.labelled.report import Entry, LabelledFit
-from jaxhmm.fitting.labelled.voting import Score, Verdict, decide, ranked
+from jaxhmm.fitting.gp.rows import (
+    Prepared,
+    check_classes,
+    check_flag,
+    count_classes,
+    ordinal_notices,
+    prepare,
+    total_log_likelihood,
+)
+from jaxhmm.fitting.gp.supervised import fit_form
+from jaxhmm.fitting.labelled.candidates import CandidateFitter, needs_lags
+from jaxhmm.fitting.labelled.ensemble import Ensemble, select
+from jaxhmm.fitting.labelled.gp_candidate import GPCandidate
+from jaxhmm.fitting.labelled.linear import background
+from jaxhmm.fitting.labelled.report import CandidateScore, LabelledFit
+from jaxhmm.fitting.validation import LabelledRows, PieceScores, count_chain, ranked, split
+from jaxhmm.inference.particle.novelty import Novelty
+from jaxhmm.inference.tempered import Rescaled, TemperedHMM
 from jaxhmm.inputs import series
-from jaxhmm.inputs.series import Data
+from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
 
 MOST_CHANNELS = 1000
 
 
 def fit_labelled(
-    y: Any, labels: Any, *, ordinal: bool = False, gp: bool = True, key: Array | None = None
+    y: SeriesLike | SeriesList,
+    labels: SideInput,
+    *,
+    ordinal: bool = False,
+    gp: bool = True,
+    key: Array | None = None,
 ) -> LabelledFit:
-    """Learn to name each new row's class from labelled rows; see docs/labelled.md.
+    """Learn to name each new row's class from labelled rows.
 
     Supervised HMMs, a blend of them and the Gaussian process of `fit_gp` are compared on held-out
-    series or blocks of time, and the best is refitted to all rows. `ordinal=True` allows moves
-    between neighbouring classes only. `gp=False` leaves out the slowest candidate, which is also
-    the only one that uses `key`.
+    series or blocks of time, and the best is refitted to all rows.
+
+    Args:
+        y: A series, (T,) or (T, D); a batch; or a list of series. NaN is missing.
+        labels: Each row's class: integers with -1 for unknown, or words with blanks. Each class
+            needs 5 rows.
+        ordinal: Allow transitions between neighbouring classes only.
+        gp: Whether the Gaussian process, the slowest candidate, takes part.
+        key: The Gaussian process's random key. Without it, a fixed seed.
+
+    Returns:
+        A `Fit` with the `.model` that was chosen, and the scores of all `.candidates`.
+
+    Examples:
+        >>> labels = np.where(np.arange(240) // 40 % 2, "hot", "normal")
+        >>> y = np.random.default_rng(0).normal(size=240) + 5 * (labels == "hot")
+        >>> model = jh.fit_labelled(y, labels, gp=False).model
+        >>> [model.regime_names[k] for k in model.filter([0.3, -0.2, 5.1, 40.0]).regimes]
+        ['normal', 'normal', 'hot', 'hot']
     """
-    data = _read(y, labels)
+    ordinal, gp = check_flag("ordinal", ordinal), check_flag("gp", gp)
+    if key is not None and not gp:
+        raise InputError(
+            Option("key"), " has no effect with ", Option("gp", False), ": nothing else is random."
+        )
+    data, key = _read(y, labels), jax.random.key(0) if key is None else key
     prepared = prepare(data, count_classes(data, None), MOST_CHANNELS)
-    live = np.flatnonzero(np.asarray(prepared.channels.reach))
-    rows = _labelled(prepared, live)
+    rows = prepared.labelled()
     check_classes(rows.labels, rows.classes, data.names.regime_names, "with values")
     folds = split(rows)
-    teacher, by_fold = Teacher(rows, folds), []
+    process = GPCandidate(prepared, _joined(data, rows), folds, ordinal, key) if gp else None
+    fitter, by_fold = CandidateFitter(rows, folds), []
     with progress("Comparing candidates", folds.n_folds + 1) as advance:
         for fold in range(folds.n_folds):
-            by_fold.append(teacher.held_out(fold))
+            by_fold.append(fitter.held_out(fold))
             advance(fold + 1)
         tables = [np.stack(each, axis=1, dtype=float) for each in zip(*by_fold, strict=True)]
-        verdict = decide(rows, folds, ordinal, tables, list(map(needs_lags, teacher.candidates)))
-    entries, chosen = _entries(teacher, verdict)
-    key = jax.random.key(0) if key is None else key
-    rival, notices = None, [*prepared.notices, *_notices(rows, folds, ordinal)]
-    if gp:
-        with progress("Trying the Gaussian process"):
-            rival = race(prepared, _joined(data, rows), folds, verdict.score, ordinal, key)
-        if rival is None:
-            notices.append("No fold leaves rows enough of every class to score the GP.")
-    if rival is not None:
-        name = f"GP, {rival.form}"
-        entries.append(_entry(name, rival.score))
-        if rival.score.rows.sum() < verdict.score.rows.sum():
-            entries.append(_entry(f"{chosen}, on the GP's rows", rival.opponent))
+        ensemble = select(rows, folds, ordinal, tables, list(map(needs_lags, fitter.candidates)))
+    scores, chosen = _scores(fitter, ensemble)
+    notices = [*prepared.notices, *ordinal_notices(rows, ordinal)]
+    if unscored := np.count_nonzero(rows.labels[folds.pieces] != folds.truth):
+        notices.append(f"{unscored} held-out rows were not scored: no other fold has their class.")
+    with progress("Trying the Gaussian process"):
+        compared = process.compare(ensemble.score) if process else None
+    if compared is not None:
+        scores.append(_score(f"GP, {compared.form}", compared.score))
+        if compared.score.rows.sum() < ensemble.score.rows.sum():
+            scores.append(_score(f"{chosen}, on the GP's rows", compared.other))
+    elif gp:
+        notices.append("No fold leaves rows enough of every class to score the GP.")
     model: Model
-    if rival is not None and rival.won:
-        model, chosen = fit_form(prepared, rival.form, key, ordinal)[0], name
-        entries, remarks = [entry._replace(weight=0.0) for entry in entries], []
+    if compared is not None and compared.won:
+        model, chosen = fit_form(prepared, compared.form, key, ordinal)[0], f"GP, {compared.form}"
+        scores, remarks = [score._replace(weight=0.0) for score in scores], []
     else:
-        emission = Rescaled(
-            _blend(teacher, tables, verdict), prepared.channels, tuple(live.tolist())
-        )
-        chain = count_chain(rows, ordinal, rows.seldom_switches())
-        model = TemperedHMM(chain=chain, emission=emission, forgetting=verdict.forgetting)
-        remarks = [f"Forgetting {verdict.forgetting:g}, sharpness {verdict.sharpness:g}"]
+        model = _tempered_hmm(prepared, rows, _blend(fitter, tables, ensemble), ensemble, ordinal)
+        remarks = [f"Forgetting {ensemble.forgetting:g}, sharpness {ensemble.sharpness:g}"]
+        if rows.seldom_switches():
+            notices.append(
+                "The labels switch too seldom to count, so runs of about 50 rows are assumed."
+            )
     model = model.replace(**data.names._asdict())
-    total = _log_likelihood(model, data, key)
+    total = total_log_likelihood(model, data, key)
     return LabelledFit(
         model,
         to_float_array(total),
         jax.device_put(np.isfinite(total)),
         notices=tuple(notices),
         chosen=chosen,
-        candidates=tuple(entries),
+        candidates=tuple(scores),
         held_out=f"{folds.n_folds} folds of {folds.unit}",
         remarks=tuple(remarks),
     )
 
 
-def _log_likelihood(model: Model, data: Data, key: Array) -> float:
-    each = [part.y for part in data.series()]
-    lengths = list(map(len, each))
-    # A list is compiled once for each length, which costs more than some padding does.
-    padded = len(each) > 1 and len(each) * max(lengths) <= 2 * sum(lengths) + 2**17
-    terms = model.log_likelihood(data.stacked()[0].y if padded else each, key=key)
-    return float(np.sum(jax.device_get(terms), dtype=float))
-
-
-def _read(y: Any, labels: Any) -> Data:
+def _read(y: SeriesLike | SeriesList, labels: SideInput) -> Data:
     if labels is None:
-        raise ValueError("`fit_labelled` needs `labels`; without any, use `fit_hmm` or `fit_gp`.")
-    data = series.read(y, labels=labels)
+        raise InputError(
+            "`fit_labelled` needs ", Option("labels"), "; without any, use `fit_hmm` or `fit_gp`."
+        )
+    data = series.read(y, labels=labels, words=False)
     if is_traced(data.parts):
-        raise ValueError(
+        raise InputError(
             "`fit_labelled` chooses its model from the data, so it cannot be traced; "
             "call it outside `jit`, `vmap` and `sweep`."
         )
     if count_classes(data, None) < 2:
-        raise ValueError("`labels` must hold at least two classes to tell apart.")
+        raise InputError(Option("labels"), " must hold at least two classes to tell apart.")
     return data._replace(parts=jax.device_get(data.parts))
 
 
-def _labelled(prepared: Prepared, live: np.ndarray) -> Labelled:
-    table = prepared.table
-    y = np.where(table.seen, table.value, np.nan)[live].T
-    return Labelled(
-        np.pad(y, ((0, 1), (0, 0)), constant_values=np.nan),
-        np.pad(np.where(table.seen.any(axis=0), table.labels, -1), (0, 1), constant_values=-1),
-        np.cumsum(np.append(~table.follows, True)),
-        prepared.classes,
-    )
-
-
-def _joined(data: Data, rows: Labelled) -> np.ndarray:
+def _joined(data: Data, rows: LabelledRows) -> np.ndarray:
     """`rows.y` in the data's own units."""
-    y = np.concatenate([part.y for part in data.series()], dtype=float)
+    y = np.concatenate([part.y.reshape(-1, part.y.shape[-1]) for part in data.parts], dtype=float)
     return np.pad(y, ((0, len(rows.y) - len(y)), (0, 0)), constant_values=np.nan)
 
 
-def _notices(rows: Labelled, folds: Folds, ordinal: bool) -> list[str]:
-    notices, moves = [], rows.moves()
-    if rows.seldom_switches():
-        notices.append(
-            "The labels switch too seldom to count, so runs of about 50 rows are assumed."
-        )
-    if ordinal and (jumps := int(np.triu(moves + moves.T, 2).sum())):
-        notices.append(
-            f"The labels skip a class {jumps} time(s). With `ordinal=True` the model passes "
-            "through the classes between, a row each."
-        )
-    if unscored := np.count_nonzero(rows.labels[folds.pieces] != folds.truth):
-        notices.append(f"{unscored} held-out rows were not scored: no other fold has their class.")
-    return notices
+def _score(
+    name: str, score: PieceScores, power: float | None = None, weight: float = 0.0
+) -> CandidateScore:
+    rows = int(score.rows.sum())
+    return CandidateScore(name, score.mean, score.accuracy, rows, power, float(weight))
 
 
-def _entry(name: str, score: Score, power: float | None = None, weight: float = 0.0) -> Entry:
-    return Entry(name, score.mean, score.accuracy, int(score.rows.sum()), power, float(weight))
-
-
-def _entries(teacher: Teacher, verdict: Verdict) -> tuple[list[Entry], str]:
+def _scores(fitter: CandidateFitter, ensemble: Ensemble) -> tuple[list[CandidateScore], str]:
     """The table of scores from best to worst, and the name of the best."""
-    entries = [
-        _entry(str(teacher.candidates[n]), verdict.alone[n], verdict.powers[n], verdict.weights[n])
-        for n in ranked(verdict.alone)
+    scores = [
+        _score(
+            str(fitter.candidates[n]), ensemble.alone[n], ensemble.powers[n], ensemble.weights[n]
+        )
+        for n in ranked(ensemble.alone)
     ]
-    best = "blend" if verdict.blended else entries[0].name
-    return [_entry("blend", verdict.blend), *entries], best
+    best = "blend" if ensemble.blended else scores[0].name
+    return [_score("blend", ensemble.blend), *scores], best
 
 
-def _blend(teacher: Teacher, tables: list[np.ndarray], verdict: Verdict) -> Blend:
-    """Refit the candidates that have votes, and those that best predict the held-out values."""
-    scored = teacher.folds.truth >= 0
-    truth = teacher.folds.truth[scored]
-    density = {each: tables[n][scored, truth] for n, each in enumerate(teacher.linear)}
-    still = max((each for each in density if not each.order), key=lambda each: density[each].sum())
-    # A law with lags is judged on the rows that have them; on the rest it hands over.
-    best = max(density, key=lambda each: (density[each] - density[still])[density[each] != 0].sum())
-    laws = (best, still) if best.order else (still,)
-    voters, counts = np.flatnonzero(verdict.weights), teacher.rows.counts() + 1.0
+def _blend(fitter: CandidateFitter, tables: list[np.ndarray], ensemble: Ensemble) -> Blend:
+    """Refit the candidates that have weight, and those that best predict the held-out values."""
+    scored = fitter.folds.truth >= 0
+    truth = fitter.folds.truth[scored]
+    density = {each: tables[n][scored, truth] for n, each in enumerate(fitter.linear)}
+    plain = max((each for each in density if not each.order), key=lambda each: density[each].sum())
+    # One with lags is judged on the rows that have them; on the rest it hands over.
+    best = max(density, key=lambda each: (density[each] - density[plain])[density[each] != 0].sum())
+    parts, counts = np.flatnonzero(ensemble.weights), fitter.rows.counts() + 1.0
     return Blend(
-        tuple(teacher.fit(teacher.candidates[number]) for number in voters),
-        tuple(map(teacher.fit, laws)),
-        verdict.weights[voters],
-        np.array(verdict.powers)[voters],
+        tuple(fitter.fit(fitter.candidates[number]) for number in parts),
+        tuple(map(fitter.fit, (best, plain) if best.order else (plain,))),
+        ensemble.weights[parts],
+        np.array(ensemble.powers)[parts],
         counts / counts.sum(),
-        verdict.sharpness,
+        ensemble.sharpness,
+    )
+
+
+def _tempered_hmm(
+    prepared: Prepared, rows: LabelledRows, blend: Blend, ensemble: Ensemble, ordinal: bool
+) -> TemperedHMM:
+    return TemperedHMM(
+        chain=count_chain(rows, ordinal, rows.seldom_switches()),
+        emission=Rescaled(blend, prepared.channels, tuple(prepared.live().tolist())),
+        forgetting=ensemble.forgetting,
+        novelty=Novelty(),
+        background=background(rows),
     )

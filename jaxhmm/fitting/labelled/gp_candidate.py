@@ -1,56 +1,70 @@
 """The Gaussian process as a candidate. It is slow to fit, so it runs only while it can win."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.fitting.gp.start import Table
-from jaxhmm.fitting.gp.supervised import FEWEST_ROWS, Prepared, choose_form, fit_form
-from jaxhmm.fitting.labelled.folds import Folds
-from jaxhmm.fitting.labelled.voting import Score
+from jaxhmm.backend import threads
+from jaxhmm.fitting.gp import search
+from jaxhmm.fitting.gp.rows import FEWEST_ROWS, Prepared
+from jaxhmm.fitting.gp.supervised import fit_form
+from jaxhmm.fitting.validation import Folds, PieceScores
 
 
-class Race(NamedTuple):
-    """The GP's score and its opponent's on the folds that were run."""
+class GPScores(NamedTuple):
+    """The GP's score and the best other candidate's, on the folds that were run."""
 
-    form: Any
-    score: Score
-    opponent: Score
+    form: search.Form
+    score: PieceScores
+    other: PieceScores
 
     @property
     def won(self) -> bool:
-        return self.score.beats(self.opponent)
+        return self.score.beats(self.other)
 
 
-def race(
-    prepared: Prepared, y: np.ndarray, folds: Folds, opponent: Score, ordinal: bool, key: Array
-) -> Race | None:
-    """Fit fold after fold, until the GP is behind. `None` if no fold leaves it rows enough."""
-    table, classes = prepared.table, prepared.classes
-    tables = [_without(table, folds.of_row[:-1] == fold) for fold in range(folds.n_folds)]
-    feasible = [
-        int(fold)
-        for fold in np.argsort(-opponent.brier.sum(axis=0), kind="stable")
-        if np.bincount(tables[fold].movers() + 1, minlength=classes + 1)[1:].min() >= FEWEST_ROWS
-    ]
-    if not feasible:
-        return None
-    form, scores = choose_form(prepared, ordinal, None, None)[0], []
-    # The opponent's worst fold is first, which gives the GP its best chance to stay in.
-    for fold in feasible:
-        model = fit_form(prepared._replace(table=tables[fold]), form, key, ordinal)[0]
-        probs = model.filter(y[folds.pieces[:, fold]], key=key).probs
-        scores.append(Score.of(probs, folds.truth[:, fold]))
-        so_far = Score(*(np.stack(each, axis=1) for each in zip(*scores, strict=True)))
-        result = Race(form, so_far, opponent.of_folds(feasible[: len(scores)]))
-        if result.score.mean >= result.opponent.mean:
-            break
-    return result
+class GPCandidate:
+    """Starts on one fold in another thread, so that it compiles while the others are fitted."""
 
+    def __init__(
+        self, prepared: Prepared, y: np.ndarray, folds: Folds, ordinal: bool, key: Array
+    ) -> None:
+        self.prepared, self.y, self.folds, self.ordinal, self.key = prepared, y, folds, ordinal, key
+        self.feasible = [fold for fold in range(folds.n_folds) if self._has_rows(fold)]
+        self._first = threads.beside(self._start) if self.feasible else None
 
-def _without(table: Table, hidden: np.ndarray) -> Table:
-    """Rows are blanked rather than dropped, so that every fold runs the same compiled code."""
-    value: Any = np.where(hidden, 0, table.value)
-    labels: Any = np.where(hidden, -1, table.labels)
-    return table._replace(value=value, seen=table.seen & ~hidden, labels=labels.astype(np.int32))
+    def _without(self, fold: int) -> Prepared:
+        """Rows are blanked, not dropped, so that every fold runs the same compiled code."""
+        table, hidden = self.prepared.table, self.folds.of_row[:-1] == fold
+        value, labels = np.where(hidden, 0, table.value), np.where(hidden, -1, table.labels)
+        table = table._replace(value=value, seen=table.seen & ~hidden, labels=labels)
+        return self.prepared._replace(table=table)
+
+    def _has_rows(self, fold: int) -> bool:
+        labels = self._without(fold).table.pair_labels()
+        return np.bincount(labels + 1, minlength=self.prepared.classes + 1)[1:].min() >= FEWEST_ROWS
+
+    def _score(self, form: search.Form, fold: int) -> PieceScores:
+        model = fit_form(self._without(fold), form, self.key, self.ordinal)[0].replace(novelty=None)
+        probs = model.filter(self.y[self.folds.pieces[:, fold]], key=self.key).probs
+        return PieceScores.of(probs, self.folds.truth[:, fold])
+
+    def _start(self) -> tuple[search.Form, PieceScores]:
+        form = search.choose(search.compare(self.prepared, self.ordinal, None, None))
+        return form, self._score(form, self.feasible[0])
+
+    def compare(self, other: PieceScores) -> GPScores | None:
+        """Fit fold after fold, until the GP is behind. `None` if no fold leaves it rows enough."""
+        if self._first is None:
+            return None
+        (form, first), scores = self._first(), []
+        # The other's worst fold is first, which gives the GP its best chance to stay in.
+        order = sorted(self.feasible, key=lambda fold: -other.brier[:, fold].sum())
+        for fold in order:
+            scores.append(first if fold == self.feasible[0] else self._score(form, fold))
+            so_far = PieceScores(*(np.stack(each, axis=1) for each in zip(*scores, strict=True)))
+            result = GPScores(form, so_far, other.of_folds(order[: len(scores)]))
+            if result.score.mean >= result.other.mean:
+                break
+        return result

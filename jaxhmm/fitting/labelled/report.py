@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from jaxhmm.backend.tables import aligned
 from jaxhmm.core.parameters import static
 from jaxhmm.core.results import Fit
 
 
-class Entry(NamedTuple):
+class CandidateScore(NamedTuple):
     """A candidate's held-out score, and its part in the model."""
 
     name: str
@@ -18,22 +19,30 @@ class Entry(NamedTuple):
 
 
 class LabelledFit(Fit):
-    """`chosen` names one of `candidates`. `held_out` says how rows were held out."""
+    """The result of `fit_labelled`.
+
+    Attributes:
+        model: An `HMM` or a `SwitchingGP`.
+        log_likelihood: The model's, of the training rows without their labels.
+        chosen: The name of the winner among `candidates`.
+        candidates: Each one's `name`, held-out `brier` and `accuracy`, scored `rows`, tempering
+            `power` and `weight` in the blend.
+        held_out: How rows were held out, in words.
+    """
 
     chosen: str = static(kw_only=True)
-    candidates: tuple[Entry, ...] = static(kw_only=True)
+    candidates: tuple[CandidateScore, ...] = static(kw_only=True)
     held_out: str = static(kw_only=True)
     remarks: tuple[str, ...] = static(default=(), kw_only=True)
 
     def details(self) -> list[str]:
-        width = max(len(entry.name) for entry in self.candidates)
-        lines = [
+        table = [["candidate", "Brier", "accuracy", "rows", "power", "weight"]]
+        for name, brier, accuracy, rows, power, weight in self.candidates:
+            part = f"{power:g}" if power else "", f"{weight:.3g}" if weight else ""
+            table.append([name, f"{brier:.4f}", f"{accuracy:.1%}", str(rows), *part])
+        return [
             f"Chosen: {self.chosen}",
             f"Scores on held-out rows ({self.held_out}); a lower Brier score is better:",
-            f"{'candidate':<{width}}   Brier  accuracy    rows  power  weight",
+            *aligned(table),
+            *self.remarks,
         ]
-        for name, brier, accuracy, rows, power, weight in self.candidates:
-            part = f"{f'{power:g}' if power else '':>5}  {f'{weight:.3g}' if weight else '':>6}"
-            line = f"{name:<{width}}  {brier:.4f}  {accuracy:8.1%}  {rows:6d}  {part}"
-            lines.append(line.rstrip())
-        return [*lines, *self.remarks]

@@ -1,6 +1,7 @@
-"""How the class moves: Ajirak et al. (2024), equations 1 to 4 and 25 to 30.
+"""How the class changes: Ajirak et al. (2024), equations 1 to 4 and 25 to 30.
 
-A process keeps a `History` for each particle, in arrays whose last axis is the particles.
+A process keeps a `History` for each particle. The particles are the last axis of its arrays, but
+the first of "grid", whose rows are then copied whole.
 """
 
 from typing import NamedTuple, Protocol
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxhmm.backend.numerics import total
+from jaxhmm.backend.numerics import matmul, total
 from jaxhmm.core.constraints import positive, simplex
 from jaxhmm.core.parameters import Block, check_shape, parameter, static
+from jaxhmm.inference.particle.draws import inherit
+from jaxhmm.inputs.messages import InputError, Option
 
 History = dict[str, Array]
 Classes = Int[Array, " particles"]
@@ -22,22 +25,39 @@ GRID = np.geomspace(0.01, 10, 16)
 METHODS = ("grid", "gibbs")
 
 
-class Process(Protocol):
+def inherited(history: History, ancestors: Classes) -> History:
+    return {name: inherit(x, ancestors, 0 if name == "grid" else -1) for name, x in history.items()}
+
+
+def as_stored(history: History, undo: bool = False) -> History:
+    """With the particles last in every array, as a `State` holds it."""
+    axes = (-1, 0) if undo else (0, -1)
+    return {name: jnp.moveaxis(x, *axes) if name == "grid" else x for name, x in history.items()}
+
+
+class ClassSequence(Protocol):
     def first(self) -> Float[Array, " classes"]:
-        """The law of row 0's class."""
+        """The distribution of row 0's class."""
 
     def start(self, key: PRNGKeyArray, particles: int) -> History:
         """The histories before any row."""
 
-    def moves(self, history: History, now: Classes) -> Float[Array, "classes particles"]:
-        """The law of each particle's next class."""
+    def transition_probs(self, history: History, now: Classes) -> Float[Array, "classes particles"]:
+        """The distribution of each particle's next class."""
 
     def advance(self, key: PRNGKeyArray, history: History, old: Classes, new: Classes) -> History:
         """The histories after one more row."""
 
 
-class Markov(NamedTuple):
-    """A Markov chain as a `Process`: it needs no history."""
+def _row_sums(table: Float[Array, "... grid"], weights: np.ndarray | None = None) -> Array:
+    """As a product, which a CPU does faster than many short sums."""
+    weights = np.ones(len(GRID)) if weights is None else weights
+    sums = matmul(table.reshape(-1, len(GRID)), weights.astype(table.dtype))
+    return sums.reshape(table.shape[:-1])
+
+
+class MarkovSequence(NamedTuple):
+    """A Markov chain as a `ClassSequence`: it needs no history."""
 
     initial: Float[Array, " classes"]
     transition: Float[Array, "classes classes"]
@@ -48,7 +68,7 @@ class Markov(NamedTuple):
     def start(self, key: PRNGKeyArray, particles: int) -> History:
         return {}
 
-    def moves(self, history: History, now: Classes) -> Array:
+    def transition_probs(self, history: History, now: Classes) -> Array:
         return self.transition.T[:, now]
 
     def advance(self, key: PRNGKeyArray, history: History, old: Classes, new: Classes) -> History:
@@ -72,7 +92,9 @@ class ClassProcess(Block):
 
     def __check_init__(self) -> None:
         if self.method not in METHODS:
-            raise ValueError(f'`rho_method` must be "grid" or "gibbs", not {self.method!r}.')
+            raise InputError(
+                Option("rho_method"), f' must be "grid" or "gibbs", not {self.method!r}.'
+            )
         check_shape("initial", self.initial, "one probability for each class", self.rho.shape)
 
     @property
@@ -90,30 +112,36 @@ class ClassProcess(Block):
             prior = jax.nn.softmax(
                 self.rho_shape * jnp.asarray(np.log(GRID) - GRID, self.rho.dtype)
             )
-            return history | {"grid": jnp.tile(prior[:, None], (len(self.rho), 1, particles))}
+            return history | {"grid": jnp.tile(prior, (particles, len(self.rho), 1))}
         rate = jnp.broadcast_to((self.rho_shape / self.rho)[:, None], counts.shape)
         rho = jax.random.gamma(key, self.rho_shape, counts.shape, rate.dtype) / rate
         return history | {"rho": rho, "runs": counts, "rate": rate}
 
-    def _grid(self) -> Float[Array, "classes grid 1"]:
-        return (self.rho[:, None] * GRID.astype(self.rho.dtype))[..., None]
+    def _own_grid(self, history: History, now: Classes) -> tuple[Array, Array]:
+        """Each particle's weights on its own class's values of rho, and those values."""
+        grid = history["grid"]
+        places = len(self.rho) * jnp.arange(len(now), dtype=now.dtype) + now
+        weight = inherit(grid.reshape(-1, len(GRID)), places, 0)
+        return weight, inherit(self.rho, now)[:, None] * GRID.astype(grid.dtype)
 
-    def moves(self, history: History, now: Classes) -> Array:
+    def transition_probs(self, history: History, now: Classes) -> Array:
         classes = jnp.arange(len(self.rho))[:, None]
         current = classes == now
         if len(self.rho) == 1:
             return current.astype(self.rho.dtype)
+        run = jnp.maximum(history["run"], 1).astype(self.rho.dtype)
         if self.method == "grid":
-            values, weight = self._grid(), history["grid"]
+            weight, values = self._own_grid(history, now)
+            hazard = _row_sums(weight * values / (values + run[:, None]))
+            rho = self.rho[:, None] * _row_sums(history["grid"], GRID).T
         else:
-            values, weight = history["rho"][:, None], jnp.ones((), self.rho.dtype)
-        run = jnp.maximum(history["run"], 1)
-        hazard = jnp.sum(current * total(weight * values / (values + run), axis=1), axis=0)
+            rho = history["rho"]
+            hazard = total(current * rho / (rho + run))
         allowed = jnp.abs(classes - now) == 1 if self.ordinal else ~current
         # A draw of rho can underflow, and the urn must never be empty.
-        rho = total(weight * values, axis=1) + jnp.finfo(values.dtype).eps ** 2
+        rho += jnp.finfo(rho.dtype).eps ** 2
         urn = allowed * (rho + history["rows"])
-        return jnp.where(current, 1 - hazard, hazard * urn / urn.sum(axis=0))
+        return jnp.where(current, 1 - hazard, hazard * urn / total(urn))
 
     def advance(self, key: PRNGKeyArray, history: History, old: Classes, new: Classes) -> History:
         classes = jnp.arange(len(self.rho))[:, None]
@@ -125,13 +153,12 @@ class ClassProcess(Block):
         }
         if self.method == "gibbs":
             return after | self._gibbs(key, history, informed, run, left)
-        values = self._grid()
-        # Times rho / (rho + run) on leaving, run / (rho + run) on staying, and 1 for other classes.
-        # As a product, since a `where` over the grid is not vectorised on a CPU.
-        parts = jnp.stack([left | ~informed, (informed & ~left) * run, informed * run])
-        leaves, stays, rows = parts[:, :, None].astype(values.dtype)
-        grid = history["grid"] * (leaves * values + stays) / (values + rows)
-        return after | {"grid": grid / total(grid, axis=1)[:, None]}
+        weight, values = self._own_grid(history, old)
+        # Times rho / (rho + run) on leaving, and run / (rho + run) on staying.
+        rows = run.astype(values.dtype)[:, None]
+        weight *= jnp.where(left[:, None], values, rows) / (values + rows)
+        weight *= 1 / _row_sums(weight)[:, None]
+        return after | {"grid": jnp.where(informed.T[..., None], weight[:, None], history["grid"])}
 
     def _gibbs(
         self, key: PRNGKeyArray, history: History, informed: Array, run: Array, left: Array
@@ -149,9 +176,9 @@ class ClassProcess(Block):
         first, second, third = jax.random.gamma(
             jax.random.fold_in(key, 2**32 - 1), shapes, dtype=rho.dtype
         )
-        surprise = jnp.log1p(second / first)  # -log u
+        minus_log_u = jnp.log1p(second / first)
         return {
-            "rho": jnp.where(informed, third / (rate + surprise), history["rho"]),
+            "rho": jnp.where(informed, third / (rate + minus_log_u), history["rho"]),
             "runs": runs,
-            "rate": history["rate"] + (informed & left) * surprise,
+            "rate": history["rate"] + (informed & left) * minus_log_u,
         }

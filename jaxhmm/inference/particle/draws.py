@@ -1,13 +1,16 @@
 """Random numbers. The maths takes uniforms, not keys: each use of a key compiles slowly."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import matmul
+from jaxhmm.backend.platform import by_platform
 
 # Up to so many pairs of old and new particles, comparing them all is the cheapest resampling.
 FEW_PAIRS = 2**14
@@ -23,6 +26,21 @@ def uniforms(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Array]:
 
 def normal(uniform: Array) -> Array:
     return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+
+
+def unfused(function: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
+    """`function(*arrays)` by itself on a CPU, where a gather keeps a fused loop scalar."""
+    return by_platform(*arrays, cpu=xla.apart(function), accelerator=function)
+
+
+def inherit(array: Array, ancestors: Int[Array, " new"], axis: int = -1) -> Array:
+    """The ancestors' entries along the first or the last axis."""
+
+    def take(array: Array, ancestors: Array) -> Array:
+        entries = array.at[(ancestors,) if axis == 0 else (..., ancestors)]
+        return entries.get(mode="clip", wrap_negative_indices=False)
+
+    return unfused(take, array, ancestors)
 
 
 def resample(

@@ -19,29 +19,48 @@ from jaxhmm.inference.particle.regression import Student
 BLOCKS_PER_MAP = 8
 LARGEST_BLOCK = 4096
 
-Prior = tuple[Array, Array, Array]
+Hyperparameters = tuple[Array, Array, Array]
 """Length scales, prior variances and frequencies."""
 
 
-def part(trainable: bool = True) -> Any:
+def part(trainable: bool = True, **field: Any) -> Any:
     """Declare a field that holds a block. With `trainable=False`, `tune` leaves it alone."""
-    return eqx.field(metadata={"trainable": trainable})
+    return eqx.field(metadata={"trainable": trainable}, **field)
 
 
 class Map(NamedTuple):
     """What the filter needs of one map or, with a leading axis, of a bank of them."""
 
     basis: Float[Array, "features latent"]
-    weights: RegressionPosterior
+    coefficients: Float[Array, "outputs+features features"]  # [mean | root], transposed
+    noise: Float[Array, " outputs"]  # squared
+    dof: Float[Array, ""]
+
+    @classmethod
+    def of(cls, basis: Array, weights: RegressionPosterior) -> "Map":
+        return cls(basis, jnp.concatenate([weights.mean, weights.root], -1).mT, *weights[2:])
+
+    @property
+    def weights(self) -> RegressionPosterior:
+        mean, root = jnp.split(self.coefficients.mT, [self.noise.shape[-1]], -1)
+        return RegressionPosterior(mean, root, self.noise, self.dof)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.basis.shape[-2] == 1 + self.basis.shape[-1]
 
     def predict(self, points: Float[Array, "latent points"]) -> Student:
-        return regression.predict(self.weights, features(self.basis, points))
+        return regression.predict(*self[1:], features(self.basis, points))
 
     def mean(self, points: Float[Array, "latent points"]) -> Float[Array, "outputs points"]:
-        return matmul(self.weights.mean.T, features(self.basis, points))
+        return matmul(self.coefficients[: len(self.noise)], features(self.basis, points))
 
     def variance(self) -> Float[Array, " outputs"]:
-        return self.weights.variance
+        return self.noise
+
+    def certain(self) -> "Map":
+        """The map without its weights' uncertainty, which is slight at its own training rows."""
+        return self._replace(coefficients=self.coefficients[..., : self.noise.shape[-1], :])
 
 
 class Examples(Block):
@@ -57,10 +76,10 @@ class Examples(Block):
         cls,
         inputs: Float[Array, "latent rows"],
         targets: Float[Array, "outputs rows"],
-        layout: "Layout",
+        grouping: "Grouping",
     ) -> Self:
-        inputs, targets = (jnp.moveaxis(x[:, layout.rows], 0, 1) for x in (inputs, targets))
-        return cls(inputs, targets, layout.weight, layout.owner)
+        inputs, targets = (jnp.moveaxis(x[:, grouping.rows], 0, 1) for x in (inputs, targets))
+        return cls(inputs, targets, grouping.weight, grouping.owner)
 
     def counts(self) -> Float[Array, " maps"]:
         return matmul(self.weight.sum(axis=1), self.owner)
@@ -85,7 +104,7 @@ class Examples(Block):
         return jax.lax.map(of_block, self)
 
 
-class Layout(NamedTuple):
+class Grouping(NamedTuple):
     """Which row sits where in the blocks of `Examples`."""
 
     rows: Int[Array, "blocks rows"]
@@ -93,7 +112,7 @@ class Layout(NamedTuple):
     owner: Float[Array, "blocks maps"]
 
     @classmethod
-    def of(cls, owners: Int[Array, " rows"], n_maps: int) -> "Layout":
+    def of(cls, owners: Int[Array, " rows"], n_maps: int) -> "Grouping":
         """Group the rows by their map; -1 is none. The shapes do not depend on the values."""
         xp, count = library(owners), len(owners)
         size = min(-(-count // (BLOCKS_PER_MAP * n_maps)), LARGEST_BLOCK)
@@ -156,10 +175,10 @@ class GaussianProcesses(Block):
         weights = RegressionPosterior(
             mean, root, self.noise**2, regression.PRIOR_DOF + self.examples.counts()
         )
-        return Map(jax.vmap(make_basis)(self.frequencies, self.length_scale), weights)
+        return Map.of(jax.vmap(make_basis)(self.frequencies, self.length_scale), weights)
 
 
-def fingerprint(length_scale: Any, prior_variance: Any, frequencies: Any) -> Any:
+def fingerprint(length_scale: Array, prior_variance: Array, frequencies: Array) -> Array:
     """All that a posterior depends on besides its examples, as one row for each map."""
     *bank, waves, latent = frequencies.shape
     parts = [length_scale[..., None], prior_variance, frequencies.reshape(*bank, waves * latent)]
@@ -171,7 +190,7 @@ def ridge_of(prior_variance: Float[Array, "... 3"], waves: int, latent: int) -> 
     return 1 / prior_variance[..., np.repeat([0, 1, 2], [1, latent, 2 * waves])]
 
 
-def solve(prior: Prior, examples: Examples) -> RegressionPosterior:
+def solve(prior: Hyperparameters, examples: Examples) -> RegressionPosterior:
     """The posterior of each map, from its examples."""
     length_scale, prior_variance, frequencies = prior
     sums = examples.moments(jax.vmap(make_basis)(frequencies, length_scale))
@@ -179,7 +198,9 @@ def solve(prior: Prior, examples: Examples) -> RegressionPosterior:
 
 
 @jax.custom_jvp
-def _posterior(prior: Prior, examples: Examples, solution: Solution) -> tuple[Array, Array]:
+def _posterior(
+    prior: Hyperparameters, examples: Examples, solution: Solution
+) -> tuple[Array, Array]:
     return jax.lax.cond(
         jnp.all(fingerprint(*prior) == solution.solved_for),
         lambda: (solution.mean, solution.root),

@@ -13,16 +13,18 @@ from jaxhmm.inference.particle.draws import uniforms
 from jaxhmm.inference.particle.system import System, bounded, standard_if
 
 
-class Walkers(NamedTuple):
+class PathEnds(NamedTuple):
+    """Where each simulated path stands."""
+
     classes: Int[Array, " paths"]
     state: Float[Array, "latent paths"]
     history: History
 
 
-def walk(
+def draw_paths(
     system: System,
     key: PRNGKeyArray,
-    start: Walkers,
+    start: PathEnds,
     fresh: Bool[Array, ""] | bool,
     length: int,
     summarise: Callable[[Array], Any],
@@ -33,26 +35,26 @@ def walk(
     """
     process = system.process
 
-    def move(walkers: Walkers, row: Array) -> tuple[Walkers, Any]:
-        row_key, count = jax.random.fold_in(key, row), len(walkers.classes)
-        shapes = (count,), (2, *walkers.state.shape), (2, len(system.channels.centre), count)
-        to_choose, to_move, to_emit = uniforms(row_key, *shapes)
+    def step(ends: PathEnds, row: Array) -> tuple[PathEnds, Any]:
+        row_key, count = jax.random.fold_in(key, row), len(ends.classes)
+        shapes = (count,), (2, *ends.state.shape), (2, len(system.channels.centre), count)
+        to_choose, to_draw, to_emit = uniforms(row_key, *shapes)
         first = fresh & (row == 0)
-        moves = process.moves(walkers.history, walkers.classes)
-        moves = jnp.where(first, process.first()[:, None], moves)
-        total = jnp.cumsum(moves, axis=0)
-        classes = jnp.sum(total[:-1] <= total[-1] * to_choose, axis=0, dtype=walkers.classes.dtype)
+        probs = process.transition_probs(ends.history, ends.classes)
+        probs = jnp.where(first, process.first()[:, None], probs)
+        total = jnp.cumsum(probs, axis=0)
+        classes = jnp.sum(total[:-1] <= total[-1] * to_choose, axis=0, dtype=ends.classes.dtype)
 
         # A class at a time, so that memory does not grow with their number.
         def fill(state: Array, item: tuple) -> tuple[Array, None]:
             number, own, rotation = item
-            turned = standard_if(first, own.predict(bounded(walkers.state))).sample(to_move)
-            return jnp.where(classes == number, matmul(rotation, turned), state), None
+            rotated = standard_if(first, own.predict(bounded(ends.state))).sample(to_draw)
+            return jnp.where(classes == number, matmul(rotation, rotated), state), None
 
-        items = (jnp.arange(len(moves)), system.dynamics, system.rotation)
-        state, _ = jax.lax.scan(fill, walkers.state, items)
+        items = (jnp.arange(len(probs)), system.dynamics, system.rotation)
+        state, _ = jax.lax.scan(fill, ends.state, items)
         y = system.channels.restore(system.observation.predict(state).sample(to_emit).T)
-        history = process.advance(row_key, walkers.history, walkers.classes, classes)
-        return Walkers(classes, state, history), (moves.mean(axis=1), classes, summarise(y))
+        history = process.advance(row_key, ends.history, ends.classes, classes)
+        return PathEnds(classes, state, history), (probs.mean(axis=1), classes, summarise(y))
 
-    return jax.lax.scan(move, start, jnp.arange(length))[1]
+    return jax.lax.scan(step, start, jnp.arange(length))[1]

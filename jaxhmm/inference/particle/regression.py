@@ -7,17 +7,18 @@ PRIOR_SQUARES / 2). The outputs share their features, and so one covariance.
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.backend import conjugate
+from jaxhmm.backend import conjugate, xla
 from jaxhmm.backend.conjugate import RegressionPosterior, RegressionPrior, SufficientStatistics
-from jaxhmm.backend.numerics import matmul
+from jaxhmm.backend.numerics import matmul, total
+from jaxhmm.backend.platform import by_platform
 from jaxhmm.inference.particle.features import cos_turns
 
 PRIOR_DOF = 2.0
 PRIOR_SQUARES = 0.002
+SLAB = 8
 
 
 class Student(NamedTuple):
@@ -65,14 +66,31 @@ def log_evidence(sums: SufficientStatistics, ridge: Float[Array, " features"]) -
     return conjugate.log_evidence(_prior(sums, ridge), sums)
 
 
-def predict(weights: RegressionPosterior, features: Float[Array, "features points"]) -> Student:
-    """Return the predictive law at each point: equation 23, one t for each output."""
-    outputs = len(weights.variance)
-    both = matmul(jnp.concatenate([weights.mean.T, weights.root.T]), features)
+def predict(
+    coefficients: Float[Array, "outputs+features features"],
+    variance: Float[Array, " outputs"],
+    dof: Float[Array, ""],
+    features: Float[Array, "features points"],
+) -> Student:
+    """Return the predictive distribution at each point: equation 23, one t for each output.
 
-    # Row by row, since XLA's CPU back end is slow to sum down columns.
-    def add(row: Array, total: Array) -> Array:
-        return total + both[row] ** 2
+    `coefficients` is the transpose of the posterior's [mean | root].
+    """
+    both, outputs = matmul(coefficients, features), len(variance)
+    inflation = 1 + sum_of_squares(both, outputs)
+    return Student(both[:outputs], variance[:, None] * inflation, dof)
 
-    inflation = jax.lax.fori_loop(outputs, len(both), add, jnp.ones_like(both[0]), unroll=8)
-    return Student(both[:outputs], weights.variance[:, None] * inflation, weights.dof)
+
+def sum_of_squares(table: Float[Array, "rows points"], start: int) -> Float[Array, " points"]:
+    """Over the rows from `start` on. A CPU is slow to sum down columns, so it adds whole slabs."""
+    slabs = range(start, len(table) - SLAB + 1, SLAB)
+    rest = start + len(slabs) * SLAB
+
+    def in_slabs(table: Array) -> Array:
+        parts = [total(table[rest:] ** 2)] if rest < len(table) else []
+        if slabs:
+            sums = xla.apart(lambda x: sum(x[row : row + SLAB] ** 2 for row in slabs))(table)
+            parts.append(total(sums))
+        return sum(parts, jnp.zeros_like(table[0]))
+
+    return by_platform(table, cpu=in_slabs, accelerator=lambda x: jnp.sum(x[start:] ** 2, axis=0))

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.conjugate import RegressionPosterior
-from jaxhmm.backend.numerics import einsum
+from jaxhmm.backend.numerics import einsum, select
+from jaxhmm.backend.platform import by_platform
 from jaxhmm.core.parameters import Block
 from jaxhmm.inference.particle.regression import Student
 
 DELAY = 16
-PARTICLES_AT_ONCE = 512
 
 
 class Lineage(Block):
@@ -50,7 +50,7 @@ class Lookup(NamedTuple):
     spread: Float[Array, "particles features"]  # f
     gain: Float[Array, "particles outputs+features"]  # the table times this is root f
     inflation: Float[Array, " particles"]  # s
-    law: Student
+    predicted: Student
 
 
 def start(weights: RegressionPosterior, particles: int) -> Streams:
@@ -84,12 +84,18 @@ def look_up(
     tables = streams.table.reshape(-1, *streams.table.shape[2:])
     places = lineage.slot * len(lineage.count) + which
 
-    # A feature at a time, so that XLA reads each table in place and gathers no copy.
-    def add(feature: Array, total: Array) -> Array:
-        return total + features[feature, :, None] * tables[places, feature]
+    # A feature at a time, so that a CPU reads each table in place and gathers no copy.
+    def in_turn(tables: Array, places: Array, features: Array) -> Array:
+        def add(feature: Array, total: Array) -> Array:
+            return total + features[feature, :, None] * tables[places, feature]
 
-    blank = jnp.zeros((len(which), tables.shape[-1]), tables.dtype)
-    projected = jax.lax.fori_loop(0, len(features), add, blank, unroll=8)
+        blank = jnp.zeros((len(which), tables.shape[-1]), tables.dtype)
+        return jax.lax.fori_loop(0, len(features), add, blank, unroll=8)
+
+    def at_once(tables: Array, places: Array, features: Array) -> Array:
+        return jnp.sum(features.T[..., None] * tables[places], axis=1)
+
+    projected = by_platform(tables, places, features, cpu=in_turn, accelerator=at_once)
     entries, applies = (jnp.arange(DELAY), lineage.author.T), (lineage.updated == which).T
     left, right = streams.left[entries], streams.right[entries]
 
@@ -114,9 +120,9 @@ def learn(
     entry: Int[Array, ""],
 ) -> Streams:
     """Add one row, if it is `wanted`, as `entry` of the log."""
-    which, spread, gain, inflation, law = lookup
+    which, spread, gain, inflation, predicted = lookup
     lineage = streams.lineage
-    error = jnp.where(wanted, targets - law.location, 0)
+    error = jnp.where(wanted, targets - predicted.location, 0)
     shrink = spread / (inflation + jnp.sqrt(inflation))[:, None]
     right = jnp.concatenate([-(error / inflation).T, shrink], axis=1)
     chosen = wanted & (jnp.arange(len(lineage.count))[:, None] == which)
@@ -140,22 +146,25 @@ def _folded(streams: Streams, particles: Int[Array, " chosen"]) -> Array:
     slots, entries = lineage.slot[particles], (jnp.arange(DELAY), lineage.author.T[particles])
     applies = lineage.updated.T[particles, None] == jnp.arange(len(lineage.count))[:, None]
 
-    def directions(item: tuple[Array, Array]) -> Array:
-        return einsum("mfw,dw->mfd", streams.table[item[0]], item[1])
+    def directions(slot: Array, left: Array) -> Array:
+        return einsum("mfw,dw->mfd", streams.table[slot], left)
 
     # On a CPU one at a time, so that no table is copied.
-    at_once = None if jax.default_backend() == "cpu" else PARTICLES_AT_ONCE
-    left = jax.lax.map(directions, (slots, streams.left[entries]), batch_size=at_once)
+    def in_turn(*items: Array) -> Array:
+        return jax.lax.map(lambda item: directions(*item), items)
+
+    left = by_platform(slots, streams.left[entries], cpu=in_turn, accelerator=jax.vmap(directions))
     left, right = left * applies[:, :, None], streams.right[entries][:, None, None]
     # Term by term, which XLA fuses into one pass over the tables.
     return streams.table[slots] - sum(left[..., d, None] * right[..., d, :] for d in range(DELAY))
 
 
-def fold(streams: Streams) -> Streams:
-    """Empty the log into the tables."""
-    own = jnp.arange(len(streams.table), dtype=jnp.int32)
-    lineage = streams.lineage.replace(slot=own, updated=jnp.full_like(streams.lineage.updated, -1))
-    return streams.replace(table=_folded(streams, own), lineage=lineage)
+def fold(streams: Streams, wanted: Bool[Array, ""] | bool = True) -> Streams:
+    """Empty the log into the tables, if that is `wanted`."""
+    lineage, own = streams.lineage, jnp.arange(len(streams.table), dtype=jnp.int32)
+    empty = lineage.replace(slot=own, updated=jnp.full_like(lineage.updated, -1))
+    table = _folded(streams.replace(lineage=select(wanted, lineage, empty)), own)
+    return streams.replace(table=table, lineage=select(wanted, empty, lineage))
 
 
 def weights_of(streams: Streams, particle: Int[Array, ""]) -> RegressionPosterior:

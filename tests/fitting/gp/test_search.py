@@ -3,15 +3,19 @@ import pytest
 from support.particle import experiment
 
 from jaxhmm.fitting.gp import search
-from jaxhmm.fitting.gp.supervised import choose_form, prepare
+from jaxhmm.fitting.gp.rows import prepare
 from jaxhmm.inputs import series
 
 CLASSES = np.arange(3000) // 150 % 2
 
 
-def chosen(y, labels, latent_dim=None, n_features=None):
+def compared(y, labels, latent_dim=None):
     prepared = prepare(series.read(y, labels=labels), labels.max() + 1)
-    return choose_form(prepared, False, latent_dim, n_features)[0]
+    return search.compare(prepared, False, latent_dim, None)
+
+
+def chosen(y, labels, latent_dim=None):
+    return search.choose(compared(y, labels, latent_dim))
 
 
 def embedded(states):
@@ -51,5 +55,4 @@ def test_without_labels_the_latent_size_comes_from_the_spectrum(size):
 def test_scores_are_finite_with_few_rows_one_channel_or_whole_numbers(shape):
     rng, labels = np.random.default_rng(0), 2 * np.arange(shape[0]) // shape[0]
     y = rng.poisson(0.5 + labels[:, None], shape)
-    table = prepare(series.read(y, labels=labels), 2).table
-    assert np.isfinite(list(search.compare(table, 2, True, None, None).values())).all()
+    assert all(score.mean < 1.5 for score in compared(y, labels).values())

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from support.particle import experiment
 
 import jaxhmm as jh
-from jaxhmm.fitting.gp.supervised import prepare
+from jaxhmm.fitting.gp.rows import prepare
 from jaxhmm.inputs import series
 
 SIZES = {"latent_dim": 2, "n_features": 50}

@@ -90,7 +90,7 @@ def test_a_change_of_units_changes_no_probability(fit):
 
 def test_unrelated_labels_score_no_better_than_chance_on_held_out_rows(monkeypatch):
     monkeypatch.setattr(
-        "jaxhmm.fitting.labelled.fit._log_likelihood", lambda *_: 0.0
+        "jaxhmm.fitting.labelled.fit.total_log_likelihood", lambda *_: 0.0
     )  # seconds to compile
     tables, _ = messy_training()
     labels = [simulated(20 + seed)[1] for seed in range(4)]
@@ -132,7 +132,7 @@ def test_a_forecast_follows_the_last_rows_even_if_the_very_last_is_missing(fit):
 
 
 def test_ordinal_classes_move_between_neighbours_only(monkeypatch):
-    monkeypatch.setattr("jaxhmm.fitting.labelled.fit._log_likelihood", lambda *_: 0.0)
+    monkeypatch.setattr("jaxhmm.fitting.labelled.fit.total_log_likelihood", lambda *_: 0.0)
     fit = jh.fit_labelled(*messy_training(), ordinal=True, gp=False)
     transition = fit.model.forgetful_chain().transition
     assert transition[0, 2] == transition[2, 0] == 0

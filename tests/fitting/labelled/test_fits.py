@@ -3,14 +3,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special
 
-from jaxhmm.fitting.labelled.folds import Labelled
 from jaxhmm.fitting.labelled.linear import LinearCandidate, regress
 from jaxhmm.fitting.labelled.logistic import fit_evidence
 from jaxhmm.fitting.labelled.moments import moments
+from jaxhmm.fitting.validation import LabelledRows
 
 
 def one_series(y, labels):
-    return Labelled(y, labels, np.zeros(len(y), int), labels.max() + 1)
+    return LabelledRows(y, labels, np.zeros(len(y), int), labels.max() + 1)
 
 
 def test_moments_are_right_where_values_are_missing_by_another_channels_value():

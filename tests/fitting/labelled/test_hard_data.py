@@ -15,7 +15,7 @@ def clean():
 @pytest.mark.parametrize("case", CHANGES)
 def test_hard_rows_are_learned_from(case, monkeypatch):
     # Each new blend would compile for seconds, so these are judged on their held-out rows.
-    monkeypatch.setattr("jaxhmm.fitting.labelled.fit._log_likelihood", lambda *_: 0.0)
+    monkeypatch.setattr("jaxhmm.fitting.labelled.fit.total_log_likelihood", lambda *_: 0.0)
     candidates = jh.fit_labelled(CHANGES[case](TRAINING), LABELS, gp=False).candidates
     assert candidates[0].accuracy > 0.84
     assert max(entry.brier for entry in candidates) < 0.6

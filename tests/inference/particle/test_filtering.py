@@ -21,7 +21,7 @@ def crowded():
     return small_model(particles=40_000)
 
 
-def markov_chance(path):
+def markov_probability(path):
     return INITIAL[path[0]] * TRANSITION[path[:-1], path[1:]].prod()
 
 
@@ -31,9 +31,7 @@ def test_filter_and_smoother_match_enumeration():
     assert_allclose(result.log_likelihood, np.log(masses.sum()), atol=0.05)
     assert_allclose(result.probs[-1, 1], shares @ paths[:, -1], atol=0.015)
     assert_allclose(result.latent[-1], shares @ states, atol=0.015)
-    # The smoother is exact one row back. Further back it remembers only the class.
-    assert_allclose(result.probs[-2, 1], shares @ paths[:, -2], atol=0.015)
-    assert_allclose(result.probs[:, 1], shares @ paths, atol=0.17)
+    assert_allclose(result.probs[:, 1], shares @ paths, atol=0.015)
     assert result.log_predictive[4] == 0
     assert np.all((result.ess > 1000) & (result.ess < 40_001))
 
@@ -42,7 +40,7 @@ def test_bootstrap_with_a_markov_chain_and_labels_matches_enumeration():
     chain = jh.MarkovChain(TRANSITION, INITIAL)
     model = crowded().with_options(proposal="bootstrap", chain=chain)
     result = model.filter(Y, labels=[-1, -1, -1, 1, -1, -1, -1])
-    paths, masses, _ = enumerate_paths(Y, markov_chance)
+    paths, masses, _ = enumerate_paths(Y, markov_probability)
     masses *= paths[:, 3]
     assert_allclose(result.log_likelihood, np.log(masses.sum()), atol=0.15)
     assert_allclose(result.probs[-1, 1], masses @ paths[:, -1] / masses.sum(), atol=0.03)
@@ -68,10 +66,10 @@ def test_mean_gradient_matches_the_exact_one():
         state_sd[1, 0] += state
         noise_sd[2] += noise
 
-        def chance(path):
-            return linear.yule_simon_chance(path, (0.5 + rho, 1.5))
+        def probability(path):
+            return linear.yule_simon_probability(path, (0.5 + rho, 1.5))
 
-        return np.log(enumerate_paths(y, chance, state_sd, noise_sd)[1].sum())
+        return np.log(enumerate_paths(y, probability, state_sd, noise_sd)[1].sum())
 
     found = np.array(gradients(jax.random.split(jax.random.key(0), 100)))
     expected = [(exact(*change) - exact(*-change)) / (2 * step) for change in step * np.eye(3)]

@@ -6,7 +6,7 @@ from support.particle import plain_features, plain_posterior, small_model
 
 import jaxhmm as jh
 from jaxhmm.core.unconstrained import Coordinates
-from jaxhmm.inference.particle.maps import Layout
+from jaxhmm.inference.particle.maps import Grouping
 
 
 def curved():
@@ -57,12 +57,12 @@ def test_tuning_moves_hyperparameters_and_neither_features_nor_statistics():
     assert set(Coordinates.trainable(curved()).held) == expected | {"chain.rho"}
 
 
-def test_layout_gives_each_map_exactly_its_rows():
+def test_grouping_gives_each_map_exactly_its_rows():
     for seed in range(20):
         rng = np.random.default_rng(seed)
         maps = rng.integers(1, 6)
         owners = rng.choice(maps + 1, rng.integers(1, 300), p=rng.dirichlet([0.3] * (maps + 1))) - 1
-        rows, weight, owner = Layout.of(owners, maps)
+        rows, weight, owner = Grouping.of(owners, maps)
         for number in range(maps):
             found = rows[weight * owner[:, number, None] > 0]
             assert found.tolist() == np.flatnonzero(owners == number).tolist()
@@ -94,6 +94,7 @@ def test_a_prior_for_rho_brings_back_the_yule_simon_process():
         ({"rho_prior": (1.0, -1.0)}, "positive shape and rate"),
         ({"initial": [0.5, 0.6]}, "sums to 1.1"),
         ({"initial": [0.5, 0.3, 0.2]}, "one probability for each class"),
+        ({"chain": jh.MarkovChain(np.eye(2), [1, 0]), "rho_prior": (1, 1)}, "has no effect"),
         ({"chain": np.eye(2)}, "must be a MarkovChain"),
         ({"chain": jh.MarkovChain([[1.0]])}, "has 1 regimes, not 2"),
     ],

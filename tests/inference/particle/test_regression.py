@@ -23,12 +23,12 @@ def test_features_are_the_sines_and_cosines_of_equation_9(dtype, tolerance):
 
 def test_student_density_matches_scipy_at_any_degrees_of_freedom(float64):
     dof = np.array([2.0, 3.0, 11.0, 300.0, 1e7])
-    law = Student(jnp.full((1, 5), 0.3), jnp.full((1, 5), 4.0), jnp.asarray(dof))
-    found = jax.jit(Student.log_density)(law, jnp.array([[5.0]]))
+    student = Student(jnp.full((1, 5), 0.3), jnp.full((1, 5), 4.0), jnp.asarray(dof))
+    found = jax.jit(Student.log_density)(student, jnp.array([[5.0]]))
     assert_allclose(found[0], stats.t.logpdf(5.0, dof, 0.3, 2.0), rtol=1e-9)
 
 
-def test_student_draws_have_the_student_law():
+def test_student_draws_have_the_student_distribution():
     uniform = np.random.default_rng(0).random((2, 1, 20_000))
     draws = jax.jit(Student.sample)(Student(1.0, 4.0, 3.0), uniform)
     assert stats.kstest(draws[0], stats.t(3, 1.0, 2.0).cdf).pvalue > 0.01
@@ -54,7 +54,7 @@ def test_recursive_updates_equal_the_batch_fit_along_each_particles_own_ancestry
             lookup = streams.look_up(bank, which, inputs)
             bank = streams.learn(bank, lookup, targets, wanted, row % streams.DELAY)
             bank = jax.lax.cond((row + 1) % streams.DELAY, lambda bank: bank, streams.fold, bank)
-            return bank, lookup.law.log_density(targets).sum(axis=0)
+            return bank, lookup.predicted.log_density(targets).sum(axis=0)
 
         items = jnp.arange(rows), inputs, targets, which, ancestors, wanted
         bank, terms = jax.lax.scan(step, streams.start(prior, particles), items)

@@ -1,14 +1,16 @@
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxhmm.fitting.labelled import folds as folding
-from jaxhmm.fitting.labelled.folds import Labelled, count_chain, split
+from jaxhmm.fitting import validation
+from jaxhmm.fitting.validation import LabelledRows, count_chain, split
 
 
 def rows_of(*labels):
     joined = np.concatenate([*labels, [-1]]).astype(int)
     series = np.repeat(np.arange(len(labels) + 1), [*map(len, labels), 1])
-    return Labelled(np.arange(len(joined), dtype=float)[:, None], joined, series, joined.max() + 1)
+    return LabelledRows(
+        np.arange(len(joined), dtype=float)[:, None], joined, series, joined.max() + 1
+    )
 
 
 def walk(length, run=10):
@@ -51,7 +53,7 @@ def test_no_way_of_holding_out_is_used_that_removes_whole_classes():
 
 
 def test_long_data_is_thinned_but_keeps_its_rare_class(monkeypatch):
-    monkeypatch.setattr(folding, "MOST_SCORED", 5000)
+    monkeypatch.setattr(validation, "MOST_SCORED", 5000)
     labels = walk(100_000)
     labels[[1300, 41_111, 77_777]] = 2
     truth = split(rows_of(labels)).truth
@@ -59,9 +61,9 @@ def test_long_data_is_thinned_but_keeps_its_rare_class(monkeypatch):
     assert np.count_nonzero(truth == 2) == 3
 
 
-def test_lags_and_moves_do_not_cross_from_one_series_to_the_next():
+def test_lags_and_transitions_do_not_cross_from_one_series_to_the_next():
     rows = rows_of([0, 0, 1], [0, 1, 1, 1])
-    assert_array_equal(rows.moves(), [[1, 2], [0, 2]])
+    assert_array_equal(rows.transition_counts(), [[1, 2], [0, 2]])
     assert_array_equal(rows.lagged(2)[:7, 0], [np.nan, np.nan, 0, np.nan, np.nan, 3, 4])
 
 

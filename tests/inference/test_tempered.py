@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 from support.models_exact import series
 
 import jaxhmm as jh
-from jaxhmm.fitting.labelled.model import Rescaled, TemperedHMM
 from jaxhmm.inference.particle.channels import Channels
+from jaxhmm.inference.tempered import Rescaled, TemperedHMM
 from jaxhmm.inputs.series import Rows
 
 TRANSITION, SHARES = np.array([[0.95, 0.05], [0.1, 0.9]]), np.array([0.7, 0.3])

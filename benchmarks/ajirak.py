@@ -67,7 +67,10 @@ def no_labels(seed):
     walk_key, signal_key = jax.random.split(jax.random.key(1000 + seed))
     classes = ajirak.short_test(walk_key, 30_000)
     y = world.signals(signal_key, classes)
-    model = jh.fit_gp(y, n_regimes=3).model
+    model = jh.fit_gp(y).model
+    print(f"Seed {seed}: {model.n_regimes} classes found", flush=True)
+    if model.n_regimes != 3:
+        model = jh.fit_gp(y, n_regimes=3).model
     order = np.argsort(jh.metrics.best_relabelling(classes, model.filter(y)))
     tests = {"own rows": (classes, y), "short": tests["short"]}
     return scores(tests, filter=lambda y: model.filter(y).probs[:, order])
@@ -113,6 +116,22 @@ def print_table(title, experiment, seeds):
         print(f"{method:<12}{test:<10}{right:8.2f}{delay:8.1f}   {listed}", flush=True)
 
 
+def print_novelty(seeds):
+    print("\nOne class left out of training, noise 0.1 / 0.1, 50 series, the short test")
+    print("left out  lowest AUC  median AUC  most false alarms, %")
+    for unknown in range(3):
+        found = []
+        for seed in seeds:
+            _, (y, labels), tests = draw(seed, LOW, series=50, rows=200)
+            known, (classes, test) = labels[:, 0] != unknown, tests["short"]
+            model = jh.fit_gp(y[known], labels[known] - (labels[known] > unknown)).model
+            novelty, novel = np.asarray(model.filter(test).novelty), np.asarray(classes) == unknown
+            auc = np.mean(novelty[novel, None] > novelty[~novel])
+            found.append((auc, 100 * np.mean(novelty[~novel] > 0.5)))
+        auc, alarms = np.transpose(found)
+        print(f"{unknown:8}  {auc.min():10.3f}  {np.median(auc):10.3f}  {alarms.max():20.1f}")
+
+
 def draw_figures(out):
     out.mkdir(parents=True, exist_ok=True)
     for number, channels in ((1, 10), (3, 15)):
@@ -146,17 +165,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--only", default=",".join([*EXPERIMENTS, "figures"]))
+    parser.add_argument("--only", default=",".join([*EXPERIMENTS, "novelty", "figures"]))
     parser.add_argument("--out", type=Path, default=Path("ajirak_figures"))
     options = parser.parse_args()
     wanted = options.only.split(",")
-    if unknown := set(wanted) - {*EXPERIMENTS, "figures"}:
-        parser.error(f"--only takes {', '.join(EXPERIMENTS)} and figures, not {min(unknown)}")
+    if unknown := set(wanted) - {*EXPERIMENTS, "novelty", "figures"}:
+        parser.error(
+            f"--only takes {', '.join(EXPERIMENTS)}, novelty and figures, not {min(unknown)}"
+        )
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
     for name in wanted:
         if name == "figures":
             draw_figures(options.out)
+        elif name == "novelty":
+            print_novelty(seeds)
         else:
-            seeds = range(options.first_seed, options.first_seed + options.seeds)
             print_table(*EXPERIMENTS[name], seeds)
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/speed_particle.py [--only fit frozen online] [--memory frozen|online]
 
-The targets are 1x for the fit, 2x frozen and 4x online. Both sides use float32, except for NumPy's
+Both sides use float32, except for NumPy's
 batch regression, which needs float64.
 """
 
@@ -19,7 +19,7 @@ from jaxhmm.datasets import ajirak
 
 # Particles and rows.
 SHAPES = {
-    "frozen": ((256, 1024), (2048, 256), (16_384, 64)),
+    "frozen": ((256, 1024), (3000, 256), (16_384, 64)),
     "online": ((100, 128), (500, 64), (2000, 64)),
 }
 CROWDS = {"frozen": 100_000, "online": 2000}

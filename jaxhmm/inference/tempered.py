@@ -87,7 +87,9 @@ class TemperedEngine(ExactEngine):
     background: Emission | None
 
     def _simulation(self, belief: ExactBelief, future: Rows) -> Simulation:
-        return ExactEngine(self.future_chain, self.emission, self.mixing)._simulation(belief, future)
+        return ExactEngine(self.future_chain, self.emission, self.mixing)._simulation(
+            belief, future
+        )
 
     def init(self, key: Array | None = None) -> ExactBelief:
         belief = super().init(key)

@@ -25,7 +25,7 @@ def test_the_filter_forgets_but_forecasts_follow_the_chain():
     assert_allclose(model.forecast(y, 3).probs, ahead, atol=1e-5)
 
 
-def test_forgetting_keeps_a_forbidden_move_forbidden():
+def test_forgetting_keeps_a_forbidden_transition_forbidden():
     transition = [[0.9, 0.1, 0], [0.1, 0.8, 0.1], [0, 0.1, 0.9]]
     model = TemperedHMM(jh.MarkovChain(transition, [0.2, 0.3, 0.5]), jh.Precomputed(3), 0.3)
     mixed = model.forgetful_chain().transition
@@ -33,12 +33,12 @@ def test_forgetting_keeps_a_forbidden_move_forbidden():
     assert_allclose(mixed.sum(1), 1, atol=1e-6)
 
 
-def test_a_chain_with_no_initial_law_is_refused():
+def test_a_chain_with_no_initial_distribution_is_refused():
     with pytest.raises(ValueError, match="`initial`"):
         TemperedHMM(jh.MarkovChain(TRANSITION), jh.Precomputed(2), 0.1)
 
 
-def test_rescaling_keeps_the_density_and_takes_dead_and_wild_values_as_missing():
+def test_rescaling_keeps_the_density_and_takes_dead_values_and_those_out_of_reach_as_missing():
     inner = jh.Gaussian([[0.0, 0.0], [1.0, -1.0]], sd=1.0)
     emission = Rescaled(inner, Channels([10, 7, 0], [2, 1, 1e-3], [25, 0, 25], [0, 0, 0]), (0, 2))
     y = np.array([[11, 7, 1e-3], [11, -500, 1e-3], [11, 7, 50]])

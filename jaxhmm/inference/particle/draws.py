@@ -47,11 +47,18 @@ def resample(
     uniform: Float[Array, ""], weight: Float[Array, " old"], size: int
 ) -> Int[Array, " size"]:
     """Draw `size` indices in proportion to `weight`, systematically."""
+    return resample_and_sum(uniform, weight, size)[0]
+
+
+def resample_and_sum(
+    uniform: Float[Array, ""], weight: Float[Array, " old"], size: int
+) -> tuple[Int[Array, " size"], Float[Array, ""]]:
+    """`resample`, and the sum of the weights, which comes with it."""
     few = len(weight) * size <= FEW_PAIRS and len(weight) ** 2 <= 4 * FEW_PAIRS
     triangle = np.tri(len(weight), dtype=weight.dtype).T if few else None
     total = jnp.cumsum(weight) if triangle is None else matmul(weight, triangle)
     ends = jnp.ceil(total[:-1] / total[-1] * size - uniform).astype(jnp.int32)
     # Draw j's ancestor is the number of particles whose share ends at or before j.
     if few:
-        return jnp.sum(ends[:, None] <= jnp.arange(size), axis=0, dtype=jnp.int32)
-    return jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop"))
+        return jnp.sum(ends[:, None] <= jnp.arange(size), axis=0, dtype=jnp.int32), total[-1]
+    return jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop")), total[-1]

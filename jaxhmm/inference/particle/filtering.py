@@ -19,15 +19,23 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import einsum, if_any_on_cpu, log_sum_exp, safe_log, total
+from jaxhmm.backend.platform import by_platform
 from jaxhmm.core.distributions import Draws
 from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.inference.particle import novelty, paths, smoothing
 from jaxhmm.inference.particle.channels import Standardised
 from jaxhmm.inference.particle.classes import History, as_stored, inherited
-from jaxhmm.inference.particle.draws import inherit, normal, resample, unfused, uniforms
+from jaxhmm.inference.particle.draws import (
+    inherit,
+    normal,
+    resample,
+    resample_and_sum,
+    unfused,
+    uniforms,
+)
 from jaxhmm.inference.particle.novelty import Novelty
-from jaxhmm.inference.particle.proposal import Proposal, log_background
+from jaxhmm.inference.particle.proposal import Proposal, log_background, transform
 from jaxhmm.inference.particle.regression import Student
 from jaxhmm.inference.particle.smoothing import Generation, unless_padding
 from jaxhmm.inference.particle.streams import DELAY, Streams
@@ -190,9 +198,10 @@ class ParticleFilter(Engine):
         process = self.system.process
         probs = process.transition_probs(before.history, self.classes())
         log_share = before.log_weight + safe_log(jnp.where(first, process.first()[:, None], probs))
-        log_total = stop_gradient(log_sum_exp(log_share, axis=1))[:, None]
-        share = unfused(_shares, stop_gradient(log_share), log_total)
-        ancestors = jax.vmap(partial(resample, size=self.per_class))(uniform, share)
+        peak = stop_gradient(log_share).max(axis=1, keepdims=True)
+        share = unfused(_shares, stop_gradient(log_share), peak)
+        ancestors, sums = jax.vmap(partial(resample_and_sum, size=self.per_class))(uniform, share)
+        log_total = peak + jnp.log(sums)[:, None]
         chosen = jax.vmap(inherit)(log_share, ancestors)
         log_weight = log_total - math.log(self.per_class) + _score(chosen)
         return ancestors, jnp.where(chosen > -jnp.inf, log_weight, -jnp.inf)
@@ -218,8 +227,7 @@ class ParticleFilter(Engine):
         prior, memo = self.predict_state(before.streams, ancestors.ravel(), previous)
         prior = standard_if(row.first, prior)
         rotated, log_ratio = self._propose(draws.to_propose, prior, row)
-        # A real product: written out, it would be fused into each feature and repeated for it.
-        state = einsum("kij,kjm->ikm", system.rotation, rotated).reshape(before.state.shape)
+        state = _unrotated(system.rotation, rotated).reshape(before.state.shape)
         predicted, memo = self.predict_row(memo, state)
         log_weight = jnp.where(row.allowed[:, None], log_before + log_ratio, -jnp.inf)
         log_weight += log_evidence(predicted, *row.observed[:2]).reshape(log_weight.shape)
@@ -402,8 +410,18 @@ def _population(belief: Particles) -> Population:
     )
 
 
-def _shares(log_share: Array, log_total: Array) -> Array:
-    return jnp.where(log_total > -jnp.inf, jnp.exp(log_share - log_total), 1)
+def _shares(log_share: Array, peak: Array) -> Array:
+    return jnp.where(peak > -jnp.inf, jnp.exp(log_share - peak), 1)
+
+
+def _unrotated(rotation: Array, rotated: Array) -> Float[Array, "latent classes per_class"]:
+    # A CPU would fuse a product that is written out into each feature, and repeat it there.
+    return by_platform(
+        rotation,
+        rotated,
+        cpu=partial(einsum, "kij,kjm->ikm"),
+        accelerator=lambda *given: transform(*given).swapaxes(0, 1),
+    )
 
 
 @jax.custom_jvp

@@ -53,6 +53,17 @@ def test_messy_training_data_still_gives_a_good_model():
     assert accuracy(fit.model, np.c_[TEST[:, :9], TEST[:, 8]]) > 0.9
     assert "constant or empty are ignored: 0." in fit.summary()
     assert "9 value(s) far outside" in fit.summary()
+    assert "row 799, channel 3 of series 2" in fit.notices[1]
+
+
+def test_rows_of_a_class_that_training_lacked_are_novel():
+    for unknown in range(3):
+        known = unknown != LABELS
+        labels = np.where(known, LABELS - (unknown < LABELS), -1)
+        model = jh.fit_gp(np.where(known[:, None], Y, np.nan), labels, **SIZES).model
+        novelty, novel = np.asarray(model.filter(TEST).novelty), unknown == TRUTH
+        assert np.mean(novelty[novel, None] > novelty[~novel]) > 0.9
+        assert np.mean(novelty[~novel] > 0.5) < 0.02
 
 
 def test_the_filter_recovers_from_outliers_and_a_long_gap():
@@ -105,6 +116,7 @@ def test_a_fit_with_given_sizes_can_be_traced_and_prepares_the_same_rows():
         (Y + 1e9, LABELS, {}, "float64"),
         (Y, LABELS, {"latent_dim": 11}, "only 10 channel"),
         (Y, LABELS, {"n_features": 10**6}, "above the limit"),
+        (Y, LABELS, {"ordinal": "no"}, "`ordinal` must be True or False"),
         (Y, LABELS, {"training": "online"}, "`training` must be"),
     ],
 )

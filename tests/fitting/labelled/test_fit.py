@@ -27,7 +27,7 @@ def simulated(seed, rows=500):
 
 
 def oracle(y):
-    """The filter that knows the true law."""
+    """The filter that knows the true model."""
     y, transition = y.to_numpy()[:, :2] - 100, 0.97 * np.eye(3) + 0.03 * np.roll(np.eye(3), 1, 1)
     belief, regimes = np.ones(3), [0]
     for before, row in itertools.pairwise(y):
@@ -88,7 +88,7 @@ def test_a_change_of_units_changes_no_probability(fit):
     assert_allclose(other.model.filter(converted(y)).probs, fit.model.filter(y).probs, atol=2e-3)
 
 
-def test_unrelated_labels_score_no_better_than_chance_on_held_out_rows(monkeypatch):
+def test_unrelated_labels_score_no_better_than_guessing_on_held_out_rows(monkeypatch):
     monkeypatch.setattr(
         "jaxhmm.fitting.labelled.fit.total_log_likelihood", lambda *_: 0.0
     )  # seconds to compile
@@ -131,7 +131,7 @@ def test_a_forecast_follows_the_last_rows_even_if_the_very_last_is_missing(fit):
     assert_allclose(forecast.variance[0, :2], 1 + AR[2] ** 2, atol=0.5)
 
 
-def test_ordinal_classes_move_between_neighbours_only(monkeypatch):
+def test_ordinal_classes_switch_between_neighbours_only(monkeypatch):
     monkeypatch.setattr("jaxhmm.fitting.labelled.fit.total_log_likelihood", lambda *_: 0.0)
     fit = jh.fit_labelled(*messy_training(), ordinal=True, gp=False)
     transition = fit.model.forgetful_chain().transition
@@ -165,6 +165,11 @@ def test_the_gp_is_chosen_where_the_dynamics_are_not_linear():
 def test_labels_that_cannot_be_learned_from_are_refused(labels, message):
     with pytest.raises(ValueError, match=message):
         jh.fit_labelled(np.arange(40.0), labels)
+
+
+def test_a_key_that_nothing_would_use_is_refused():
+    with pytest.raises(ValueError, match="`key` has no effect"):
+        jh.fit_labelled(np.arange(40.0), np.arange(40) % 2, gp=False, key=jax.random.key(1))
 
 
 def test_rows_that_cannot_be_learned_from_are_refused():

@@ -31,6 +31,11 @@ def test_a_sensor_that_fails_after_training_is_left_out(fault):
     assert_mostly_right(clean().filter(FAULTS[fault](TEST)))
 
 
-@pytest.mark.parametrize("shift", [20, 1e4, np.nan])
-def test_a_series_outside_the_training_range_gets_no_confident_class(shift):
-    assert clean().filter(TEST + shift).probs.max() < 0.6
+@pytest.mark.parametrize("shift", [20, 1e4])
+def test_a_series_outside_the_training_range_is_novel(shift):
+    assert clean().filter(TEST + shift).novelty.min() > 0.9
+    assert np.mean(clean().filter(TEST).novelty > 0.5) < 0.02
+
+
+def test_a_blank_series_gets_no_confident_class():
+    assert clean().filter(TEST + np.nan).probs.max() < 0.6

@@ -36,9 +36,10 @@ def test_a_sensor_that_fails_after_training_is_left_out(fault):
 
 
 @pytest.mark.parametrize("shift", [20, 1e4])
-def test_a_series_outside_the_training_range_gets_no_confident_class(shift):
+def test_a_series_outside_the_training_range_is_novel(shift):
     result = clean().filter(TEST + shift)
-    assert result.probs.max() < 0.8
+    assert result.novelty.min() > 0.9
+    assert np.mean(clean().filter(TEST).novelty > 0.5) < 0.02
     assert result.log_predictive.max() < clean().filter(TEST).log_predictive.min()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing, where_flagged, widest_floats
+from jaxhmm.backend.progress import progress
 from jaxhmm.core import dispatch
 from jaxhmm.fitting.hmm import diagnosis, outliers, repeats
 from jaxhmm.fitting.hmm.families import Family
@@ -120,7 +121,7 @@ def fit_data(
     that give the model its structure, if not these.
     """
     precision, notices = float_dtype(), ()
-    with widest_floats():
+    with widest_floats(), progress("Fitting"):
         job, repeated = job_of(data, options, options.template(like or data))
         outcome = waves.solve(job)
         if not is_tracing():

@@ -64,7 +64,9 @@ def gaps_in(function, docstring):
     signature = inspect.signature(function)
     if not docstring:
         yield "has no docstring"
-    if signature.return_annotation in (signature.empty, Any):
+    # Like `dataclasses.field`, it must pass for a value of the field's own type.
+    is_field = function is jh.parameter
+    if signature.return_annotation in (signature.empty, Any) and not is_field:
         yield "has no return type"
     for name, parameter in signature.parameters.items():
         if name in ("self", "cls"):

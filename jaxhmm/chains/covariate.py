@@ -23,7 +23,7 @@ LONGEST_STEP = 2.0  # in log-odds, for one Newton step
 SEPARATED = 50.0  # log-odds for each standard deviation of a covariate
 
 
-class _Regression(NamedTuple):
+class _TransitionSums(NamedTuple):
     """The multinomial regression of each regime's transitions, on a constant and the covariates."""
 
     score: Float[Array, "regimes regimes inputs"]
@@ -123,7 +123,7 @@ class CovariateChain(Chain):
         odds = jnp.log(transition / transition.diagonal()[:, None])
         return self.replace(intercept=odds, effects=0 * self.effects)
 
-    def statistics(self, data: Transitions, weights: Array, context: FitContext) -> _Regression:
+    def statistics(self, data: Transitions, weights: Array, context: FitContext) -> _TransitionSums:
         weights = super().statistics(data, weights, context).weights
         assert data.covariates is not None
         inputs = jnp.concatenate([jnp.ones_like(data.covariates[:1]), data.covariates])
@@ -133,13 +133,15 @@ class CovariateChain(Chain):
         # Each destination by itself. The mean of seen and expected keeps a step short.
         spread = (weights + visits * probs) / 2 * (1 - probs)
         information = einsum("ijt,cdt->ijcd", spread, inputs[:, None] * inputs)
-        return _Regression(score, information, visits.sum((1, 2)))
+        return _TransitionSums(score, information, visits.sum((1, 2)))
 
-    def expected(self, statistics: _Regression) -> Array:
+    def expected(self, statistics: _TransitionSums) -> Array:
         intercept = jnp.where(self.intercept > -jnp.inf, self.intercept, 0)
         return jnp.sum(statistics.score * _joined(intercept, self.effects))
 
-    def precondition(self, statistics: _Regression, gradient: Free, context: FitContext) -> Free:
+    def precondition(
+        self, statistics: _TransitionSums, gradient: Free, context: FitContext
+    ) -> Free:
         slope = _joined(gradient["intercept"], gradient["effects"])
         held = (context.is_held(name, getattr(self, name)) for name in ("intercept", "effects"))
         free = ~_joined(*held)
@@ -148,7 +150,7 @@ class CovariateChain(Chain):
         step = solve_information(matrix, (slope * free)[..., None], statistics.visits)[..., 0]
         return gradient | {"intercept": step[..., 0], "effects": step[..., 1:]}
 
-    def maximise(self, statistics: _Regression, context: FitContext) -> Self:
+    def maximise(self, statistics: _TransitionSums, context: FitContext) -> Self:
         score = {"intercept": statistics.score[..., 0], "effects": statistics.score[..., 1:]}
         step = self.precondition(statistics, score, context)
         size = jnp.abs(step["intercept"]) + jnp.abs(step["effects"]).sum(-1)

@@ -32,7 +32,8 @@ class DurationChain(Chain):
         """P(next regime | a regime ends). The diagonal is zero."""
 
     @abc.abstractmethod
-    def first_regime(self) -> Array | None: ...
+    def first_regime(self) -> Array | None:
+        """The distribution of the regime that begins at row 0, if one does."""
 
     def _check_destinations(self, transition: Array | None) -> None:
         if self.n_regimes < 2:

@@ -210,8 +210,8 @@ class Estimable(Block):
         found = {}
         for path, (value, constraint, *_) in trainable(self).items():
             if constraint.is_probability and value.shape[:1] == occupancy.shape:
-                value = np.asarray(value, float)
-                rare = value if constraint is simplex else np.minimum(value, 1 - value)
+                probs = np.asarray(value, float)
+                rare = probs if constraint is simplex else np.minimum(probs, 1 - probs)
                 found[path] = (rare > 0) & ((rare.T * occupancy).T < FEWEST_EVENTS)
         return found
 
@@ -302,7 +302,7 @@ def _partner(path: str, item: Parameter) -> str:
 
 def built(anchor: Any, free: Free, held: Masks | None = None) -> Any:
     """The block at the coordinates `free`. What is `held` keeps its value in `anchor`."""
-    found, values = parameters_of(anchor), {}
+    found, values = parameters_of(anchor), dict[str, Array]()
     for path in filter(free.__contains__, found):
         item, numbers = found[path], free[path]
         if item.constraint.added_to:

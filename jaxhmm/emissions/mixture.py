@@ -72,13 +72,13 @@ class GaussianMixture(TableEmission):
     def _average(self, values: Array) -> Array:
         return jnp.sum(self.weights[..., None] * self._by_regime(values), 1)
 
-    def log_joint(self, window: Window) -> Float[Array, "regimes components rows"]:
+    def _log_joint(self, window: Window) -> Float[Array, "regimes components rows"]:
         """The log-density of each row together with each component."""
         table = self._by_regime(self.components().log_table(window))
         return table + safe_log(self.weights)[..., None]
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        return jnp.where(window.usable, log_sum_exp(self.log_joint(window), 1), 0)
+        return jnp.where(window.usable, log_sum_exp(self._log_joint(window), 1), 0)
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         choice_key, noise_key = jax.random.split(key)
@@ -137,7 +137,7 @@ class GaussianMixture(TableEmission):
         return even._with_components(alike.replace(mean=mean, **noise))
 
     def statistics(self, data: Window, weights: Array, context: FitContext) -> PyTree:
-        joint, weights = self.log_joint(data), super().statistics(data, weights, context).weights
+        joint, weights = self._log_joint(data), super().statistics(data, weights, context).weights
         each = weights[:, None] * jnp.exp(joint - log_sum_exp(joint, 1)[:, None])
         return self.components().statistics(data, _flat(each), self._of_components(context))
 

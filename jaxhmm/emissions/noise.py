@@ -34,6 +34,7 @@ class Noise(NamedTuple):
         return linalg.inverse_root(self.cov) if self.root is None else _inverse_lower(self.root)
 
     def factor(self) -> Float[Array, "regimes channels channels"]:
+        assert self.cov is not None
         return linalg.root(self.cov) if self.root is None else self.root
 
     def conditional_scales(self) -> Float[Array, "regimes channels"]:

@@ -10,7 +10,11 @@ from jaxhmm.emissions.window import Window
 
 
 class Precomputed(TableEmission):
-    """`y` is the (T, K) table of log-likelihoods. It may hold -inf; a row with NaN is missing."""
+    """`y` is the (T, K) table of log-likelihoods. It may hold -inf; a row with NaN is missing.
+
+    Args:
+        n_regimes: K, the number of columns of the table.
+    """
 
     n_regimes: int = static()
 

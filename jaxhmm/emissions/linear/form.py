@@ -112,7 +112,8 @@ class Scorer(NamedTuple):
         change = jnp.concatenate(
             [(form.intercept - anchor.intercept)[..., None], form.slopes() - anchor.slopes()], -1
         )
-        tails = 0 if sums.dof_score is None else jnp.sum(sums.dof_score * form.noise.dof)
+        dof = form.noise.dof
+        tails = 0 if dof is None or sums.dof_score is None else jnp.sum(sums.dof_score * dof)
         if whitener.ndim == 2:
             scatter = sums.scatter.reshape(whitener.shape) - 2 * jnp.sum(change * sums.cross, -1)
             return tails - jnp.sum(whitener**2 * scatter / 2 + sums.rows[:, None] * log_scale)

@@ -1,6 +1,7 @@
 """Choosing the number of regimes and lags."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -56,7 +57,7 @@ class Comparison:
                 not fit.converged
             )
             counts = map(str, (*candidate, fit.n_rows, fit.n_params))
-            scores = [fit.log_likelihood, fit.aic, fit.bic]
+            scores: list[Any] = [fit.log_likelihood, fit.aic, fit.bic]
             scores += [self.held_out[candidate]] if self.held_out else []
             table.append(
                 [*counts, *(f"{float(score):.3f}" for score in scores), ", ".join(remarks)]
@@ -132,7 +133,7 @@ def compare_hmms(
     for k, p in sorted(fits) if criterion == "cv" else ():
         scored = _held_back(data, max(orders) - p)
         held_out[k, p] = _cross_validated(
-            lambda part, k=k, p=p: fitted(part, k, p, atoms), data, scored
+            functools.partial(fitted, regimes=k, lags=p, atoms=atoms), data, scored
         )
     return Comparison(
         dict(sorted(fits.items())), dict(sorted(refused.items())), criterion, held_out

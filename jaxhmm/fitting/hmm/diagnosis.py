@@ -181,7 +181,7 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Message]:
         yield Message(f"Regime {found.occupancy.argmin()} has too few rows to be estimated well.")
     for role, idle in zip(("exog", "covariates"), found.aliased, strict=True):
         for column in np.flatnonzero(idle):
-            place = data.place(None, None, column, role)
+            place = data.place(None, None, int(column), role)
             yield Message(
                 place, " is constant or a combination of other columns, so it adds nothing."
             )

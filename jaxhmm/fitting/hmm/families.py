@@ -208,8 +208,9 @@ def _emission(parts: list, blueprint: Blueprint, asked: dict[str, Any], data: Da
         raise InputError(Option(name, asked[name]), f" has no meaning for this family ({which}).")
     if len(parts) == 1:
         return emissions[0]
-    groups = [channels for _, channels in parts]
-    return Product(emissions, None if sum(groups, ()) == tuple(sorted(sum(groups, ()))) else groups)
+    groups = tuple(channels for _, channels in parts)
+    in_order = sum(groups, ()) == tuple(range(blueprint.n_channels))
+    return Product(tuple(emissions), None if in_order else groups)
 
 
 def _class_of(family: Any, asked: dict[str, Any]) -> Any:

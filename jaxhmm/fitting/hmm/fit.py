@@ -120,7 +120,7 @@ def fit_data(
     `atoms` settles whether repeated values get probabilities of their own. `like` are the data
     that give the model its structure, if not these.
     """
-    precision, notices = float_dtype(), ()
+    precision, notices = float_dtype(), tuple[Message, ...]()
     with widest_floats(), progress("Fitting"):
         job, repeated = job_of(data, options, options.template(like or data))
         outcome = waves.solve(job)

@@ -91,7 +91,7 @@ def by_fit(rows: FitRows, flags: Flags) -> np.ndarray:
     found = np.zeros(rows.n_series, bool)
     for numbers, own in zip(rows.numbers, flags, strict=True):
         found[numbers] = own.any((1, 2))
-    return found.any(keepdims=True) if rows.pooled else found
+    return np.atleast_1d(found.any()) if rows.pooled else found
 
 
 def only(rows: FitRows, flags: Flags, fits: np.ndarray) -> Flags:

@@ -213,11 +213,18 @@ def report(job: Job, outcome: Outcome, names: Names, precision: Any, notices: tu
         with np.errstate(over="ignore"):
             return leaf.astype(precision) if is_float else leaf
 
-    facts = outcome.log_likelihood, outcome.converged, outcome.n_params, outcome.n_rows
-    arrays, rest = eqx.partition((model, *facts, outcome.occupancy, history), eqx.is_array_like)
-    model, *facts = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
+    names_shown = ("log_likelihood", "converged", "n_params", "n_rows", "occupancy")
+    shown = {name: getattr(outcome, name) for name in names_shown}
+    arrays, rest = eqx.partition(shown | {"model": model, "history": history}, eqx.is_array_like)
+    shown = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
     return HMMFit(
-        *(model.replace(**names._asdict()), *facts, outcome.grade, outcome.by_variance),
-        *(outcome.arrays, given, job.rows, job.spec, job.n_starts),
+        **shown | {"model": shown["model"].replace(**names._asdict())},
+        grade=outcome.grade,
+        by_variance=outcome.by_variance,
+        estimates=outcome.arrays,
+        given=given,
+        rows=job.rows,
+        spec=job.spec,
+        n_starts=job.n_starts,
         notices=notices,
     )

@@ -44,8 +44,8 @@ class _Probe:
         self.origin = np.asarray(self.settings.origin)[0]
 
     def at(self, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        lanes, no = self.spec.lanes[-1], np.zeros(1, bool)
-        budget = Budget(*np.zeros((4, 1), np.int32), no)
+        lanes, zero = self.spec.lanes[-1], np.zeros(1, np.int32)
+        budget = Budget(zero, zero, zero, zero, zero > 0)
         points = np.resize(
             self.origin + shifts, (-(-len(shifts) // lanes), 1, lanes, len(self.origin))
         )

@@ -104,7 +104,7 @@ def estimates(
         return [f"The {coordinates.size:,} estimates are in `.model`."]
 
     def place_of(path: str, regime: int, index: tuple[int, ...]) -> int:
-        return places[path][(regime,)[: places[path].ndim - len(index)] + index]
+        return int(places[path][(regime,)[: places[path].ndim - len(index)] + index])
 
     def cell(line: Line, regime: int) -> tuple[str, str]:
         """An estimate with its standard error, and its interval."""

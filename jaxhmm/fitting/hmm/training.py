@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.core.parameters import Block
@@ -18,7 +18,7 @@ class Padded(NamedTuple):
     """Series that are padded to one length."""
 
     rows: Rows
-    lengths: Int[Array, "... series"]
+    lengths: Int[Any, "... series"]
 
 
 class FitRows(Block):

@@ -83,10 +83,20 @@ class Run(NamedTuple):
         no, lowest = jnp.zeros((), bool), jnp.full((), -jnp.inf, point.dtype)
         none, zeros = jnp.zeros(objective.regimes, point.dtype), jnp.zeros_like(point)
         return cls(
-            *(jnp.int32(first_phase(objective)), no, no, draws, point),
-            Iterate(point, lowest, lowest, none, none),
-            *(zeros, zeros, jnp.ones_like(lowest), -lowest, -lowest, Secants.empty(point)),
-            *(jnp.int32(0), jnp.full(objective.spec.max_iter, jnp.nan, point.dtype)),
+            phase=jnp.int32(first_phase(objective)),
+            fresh=no,
+            single=no,
+            draws=draws,
+            trial=point,
+            best=Iterate(point, lowest, lowest, none, none),
+            gradient=zeros,
+            direction=zeros,
+            size=jnp.ones_like(lowest),
+            gain=-lowest,
+            promise=-lowest,
+            curvature=Secants.empty(point),
+            steps=jnp.int32(0),
+            history=jnp.full(objective.spec.max_iter, jnp.nan, point.dtype),
         )
 
     @property

@@ -62,7 +62,9 @@ class Multistart(NamedTuple):
         zero, no, lowest = jnp.int32(0), jnp.zeros((), bool), run.best.value
         none = Finished(run.best, jnp.int32(UNDEFINED), lowest, no, no, run.history)
         runs, midway, best = _repeated(run, lanes), _repeated(lowest, lanes), _repeated(none, 2)
-        return cls(runs, midway, best, pending, *[zero] * 4, lowest * jnp.nan, lowest, lowest, no)
+        counts = {"started": zero, "clusterings": zero, "agreeing": zero, "fruitless": zero}
+        scores = {"single": lowest * jnp.nan, "unsound": lowest, "episode": lowest}
+        return cls(runs, midway, best, pending, **counts, **scores, done=no)
 
 
 def _repeated(tree: Any, count: int) -> Any:

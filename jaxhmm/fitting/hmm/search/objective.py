@@ -24,6 +24,9 @@ from jaxhmm.fitting.hmm.search.scaling import Scaling
 from jaxhmm.fitting.hmm.training import Padded
 from jaxhmm.inference.exact import gradient as scoring
 
+HostArray = Any
+"""A JAX array inside a compiled program, and a NumPy array on the host."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Specification:
@@ -47,13 +50,13 @@ class Specification:
 class Hyperparameters(NamedTuple):
     """What the host has decided about one fit."""
 
-    resolution: Float[Array, " channels"]  # of rounded data, or 0
-    comparable: Bool[Array, " channels"]  # whether a constant regime's likelihood can be trusted
-    strength: Float[Array, " channels"]
-    chain_strength: Float[Array, ""]
-    stickiness: Float[Array, ""]
-    allows_thin: Bool[Array, ""]  # whether the prior can carry a regime that has too few rows
-    tolerance: Float[Array, ""]  # or 0 for the default
+    resolution: Float[HostArray, " channels"]  # of rounded data, or 0
+    comparable: Bool[HostArray, " channels"]  # whether a constant regime can be trusted
+    strength: Float[HostArray, " channels"]
+    chain_strength: Float[HostArray, ""]
+    stickiness: Float[HostArray, ""]
+    allows_thin: Bool[HostArray, ""]  # whether the prior can carry a regime that has too few rows
+    tolerance: Float[HostArray, ""]  # or 0 for the default
 
 
 class Setting(NamedTuple):
@@ -93,10 +96,10 @@ class Observations(NamedTuple):
         def count(part: Window, once: Array) -> tuple[Array, Array]:
             return jnp.sum(once * part.usable), jnp.sum(once * part.observed, 1)
 
-        counts = sum_over_rows(count, window, jnp.ones_like(window.y[:1]))
+        n_rows, n_values = sum_over_rows(count, window, jnp.ones_like(window.y[:1]))
         clusters = restarts and emission.n_regimes > 1
         features = initialise.describe(window, emission.n_regimes) if clusters else None
-        return cls(batches, window, transitions, *counts, features)
+        return cls(batches, window, transitions, n_rows, n_values, features)
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -26,6 +26,7 @@ from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN, persists
 from jaxhmm.fitting.hmm.search.excerpt import excerpt
 from jaxhmm.fitting.hmm.search.multistart import Budget, Multistart
 from jaxhmm.fitting.hmm.search.objective import (
+    HostArray,
     Hyperparameters,
     Objective,
     Observations,
@@ -60,28 +61,28 @@ class Outcome(NamedTuple):
     """What a search found, in the data's units."""
 
     arrays: list[Any]
-    log_likelihood: Float[Array, ""]
-    history: Float[Array, " max_iter"]
-    converged: Bool[Array, ""]
-    grade: Int[Array, ""]
-    trapped: Bool[Array, ""]  # whether a run that was not sound climbed as high
-    has_thin: Bool[Array, ""]  # whether a regime has fewer rows than it needs without a prior
-    episode: Bool[Array, ""]  # whether a run climbed higher with such a regime, on rows in a run
-    occupancy: Float[Array, " regimes"]
-    by_variance: Bool[Array, ""]  # whether that is what the regimes were sorted by
-    n_params: Int[Array, ""]
-    n_rows: Int[Array, ""]
-    n_values: Float[Array, " channels"]
-    single_bic: Float[Array, ""]  # no less than the one-regime fit's; NaN if that was not tried
-    constant: Bool[Array, "regimes channels"]
-    in_runs: Bool[Array, ""]  # whether every constant regime persists
-    dead: Bool[Array, " channels"]
-    floor: Float[Array, " channels"]
-    noise: Float[Array, " channels"]  # to check that the caller's precision resolves it
-    aliased: tuple[Array, Array]  # the regressors and covariates that add nothing
-    strength: Float[Array, " channels"]  # that would hold the estimates which have run off
-    chain_runs_off: Bool[Array, ""]
-    storable: Bool[Array, ""]  # in float32
+    log_likelihood: Float[HostArray, ""]
+    history: Float[HostArray, " max_iter"]
+    converged: Bool[HostArray, ""]
+    grade: Int[HostArray, ""]
+    trapped: Bool[HostArray, ""]  # whether a run that was not sound climbed as high
+    has_thin: Bool[HostArray, ""]  # whether a regime has fewer rows than it needs without a prior
+    episode: Bool[HostArray, ""]  # whether a short episode made such a regime climb higher
+    occupancy: Float[HostArray, " regimes"]
+    by_variance: Bool[HostArray, ""]  # whether that is what the regimes were sorted by
+    n_params: Int[HostArray, ""]
+    n_rows: Int[HostArray, ""]
+    n_values: Float[HostArray, " channels"]
+    single_bic: Float[HostArray, ""]  # no less than the one-regime fit's; NaN if that was not tried
+    constant: Bool[HostArray, "regimes channels"]
+    in_runs: Bool[HostArray, ""]  # whether every constant regime persists
+    dead: Bool[HostArray, " channels"]
+    floor: Float[HostArray, " channels"]
+    noise: Float[HostArray, " channels"]  # to check that the caller's precision resolves it
+    aliased: tuple[HostArray, HostArray]  # the regressors and covariates that add nothing
+    strength: Float[HostArray, " channels"]  # that would hold the estimates which have run off
+    chain_runs_off: Bool[HostArray, ""]
+    storable: Bool[HostArray, ""]  # in float32
 
 
 def _effort(spec: Specification, *given: Any, passes: int = 1) -> xla.Effort:
@@ -100,7 +101,7 @@ def _looped(spec: Specification, together: int, *given: Any) -> xla.Effort:
     return _effort(spec, *given, passes=2)
 
 
-def each_fit(spec: Specification, function: Callable, items: Any, most: int = UNBOUNDED) -> Any:
+def each_fit(spec: Specification, function: Callable, items: Any, most: int = 2**30) -> Any:
     """`function(*item)` for each fit, so many at a time."""
     with gaps.ruled_out(spec.whole_rows):
         if len(jax.tree.leaves(items)[0]) > 1:
@@ -136,7 +137,7 @@ def _begin(spec: Specification, draws: Array, brief: Brief) -> tuple[Setting, tu
         spec.plan.arrays_of(anchor), scaling, given, floor, dead, origin, lower, upper
     )
 
-    samples, stages = [batches], []
+    samples, stages = [batches], list[Stage]()
     if len(spec.lanes) > 1:
         samples.insert(0, (excerpt(batches, len(even)),))
     for lanes, sample in zip(spec.lanes, samples, strict=True):
@@ -323,9 +324,9 @@ def carried_on(last: Stage | None, stage: Stage) -> Stage:
 class Examination(NamedTuple):
     """What is seldom needed of a fitted model."""
 
-    log_likelihood: Float[Array, ""]
-    independent: Float[Array, ""]  # the log-likelihood if the chain had no memory
-    gentle: Float[Array, ""]  # a prior's strength that costs each regime under a nat a channel
+    log_likelihood: Float[HostArray, ""]
+    independent: Float[HostArray, ""]  # the log-likelihood if the chain had no memory
+    gentle: Float[HostArray, ""]  # a prior's strength that costs each regime under a nat a channel
 
 
 @traces.kept(1, _effort)

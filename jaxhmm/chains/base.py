@@ -178,7 +178,7 @@ def reachable(linked: Bool[np.ndarray, "... regimes regimes"]) -> np.ndarray:
 
 
 def check_transition(transition: Array, initial: Array | None) -> None:
-    """Refuse a matrix that is not square, or that has no one stationary distribution to start from."""
+    """Refuse a matrix that is not square, or that has no one stationary distribution."""
     shape: tuple[int, ...] = getattr(transition, "shape", ())
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"`transition` has shape {shape}, but must be a square matrix.")

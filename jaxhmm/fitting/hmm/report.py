@@ -209,14 +209,15 @@ def report(job: Job, outcome: Outcome, names: Names, precision: Any, notices: tu
         history = history[..., : np.isfinite(history).sum(-1).max()]
 
     def rounded(leaf: Any) -> Any:
-        is_float = hasattr(leaf, "dtype") and leaf.dtype.kind == "f"
-        with np.errstate(over="ignore"):
-            return leaf.astype(precision) if is_float else leaf
+        if not hasattr(leaf, "dtype"):  # a user's emission may hold anything
+            return leaf
+        leaf = leaf.astype(precision) if leaf.dtype.kind == "f" else leaf
+        return jax.device_put(leaf) if concrete else leaf
 
     names_shown = ("log_likelihood", "converged", "n_params", "n_rows", "occupancy")
     shown = {name: getattr(outcome, name) for name in names_shown}
-    arrays, rest = eqx.partition(shown | {"model": model, "history": history}, eqx.is_array_like)
-    shown = eqx.combine(jax.device_put(jax.tree.map(rounded, arrays)), rest)
+    with np.errstate(over="ignore"):
+        shown = jax.tree.map(rounded, shown | {"model": model, "history": history})
     return HMMFit(
         **shown | {"model": shown["model"].replace(**names._asdict())},
         grade=outcome.grade,

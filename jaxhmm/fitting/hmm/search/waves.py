@@ -132,6 +132,9 @@ def _pick(tree: Any, which: Any) -> Any:
 
 
 def _placed(into: Any, fits: np.ndarray, found: Any, count: int) -> Any:
+    if len(fits) == count and (fits == np.arange(count)).all() and not is_traced(found):
+        return jax.tree.map(np.asarray, found)
+
     def put(new: Any, old: Any = None) -> Any:
         if is_traced(new):
             return (

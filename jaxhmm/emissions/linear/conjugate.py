@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.backend import conjugate, linalg
 from jaxhmm.backend.conjugate import RegressionPrior, SufficientStatistics
@@ -74,18 +75,41 @@ class GaussianRegression(Conjugate):
 
     def _sums(self, window: Window, weights: Array) -> Sums:
         """Of the residuals of the block at hand, whose noise is raised to its floor."""
-        with gaps.ruled_out(True):
-            sums = sum_over_rows(self.block.prepared().sums, window, weights)
+        if self._is_full and window.y.dtype == np.float64:
+            sums = self._shared_sums(window, weights)
+        else:
+            with gaps.ruled_out(True):
+                sums = sum_over_rows(self.block.prepared().sums, window, weights)
         own = jnp.diagonal(sums.scatter, axis1=1, axis2=2) if self._is_full else sums.scatter
         least = sums.rows[:, None] * self.context.floor
         lift = jnp.where(self.context.dead, least, jnp.maximum(least - own, 0))
         return sums._replace(scatter=sums.scatter + self._diagonal(lift))
 
+    def _coefficients(self) -> Float[Array, "regimes channels inputs"]:
+        form = self.block.linear()
+        return jnp.concatenate([form.intercept[..., None], form.slopes()], -1)
+
+    def _shared_sums(self, window: Window, weights: Array) -> Sums:
+        """From products of the rows, which all regimes and chains share. It costs a few digits."""
+        now = self._coefficients()
+        regimes, channels, size = now.shape
+        first, second = np.triu_indices(size + channels)
+
+        def products(part: Window, weights: Array) -> Array:
+            rows = jnp.concatenate([jnp.ones_like(part.y[:1]), inputs(part), part.y])
+            return matmul(weights, (rows[first] * rows[second]).T)
+
+        places = np.zeros((size + channels,) * 2, int)
+        places[first, second] = places[second, first] = np.arange(len(first))
+        moments = sum_over_rows(products, window, weights)[:, places]
+        residual = jnp.concatenate([-now, jnp.tile(jnp.eye(channels), (regimes, 1, 1))], -1)
+        cross = matmul(residual, moments)
+        scatter = matmul(cross, residual.mT)
+        return Sums(moments[:, 0, 0], moments[:, :size, :size], cross[..., :size], scatter)
+
     def _regressions(self, prior: RegressionPrior, sums: Sums) -> tuple[Array, Any]:
         """Each regime's prior mean and statistics, for a change of its coefficients."""
-        form = self.block.linear()
-        now = jnp.concatenate([form.intercept[..., None], form.slopes()], -1)
-        return prior.mean - now.mT, SufficientStatistics(
+        return prior.mean - self._coefficients().mT, SufficientStatistics(
             sums.gram, sums.cross.mT, sums.scatter, sums.rows
         )
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.backend import traces
+from jaxhmm.backend import traces, xla
 from jaxhmm.chains.conjugate import Hierarchy
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.bayes.gibbs import NO_REGIME, Gibbs, Sweep, Sweeps
@@ -35,6 +35,8 @@ ROUND, MOST_ROUNDS, PATIENCE = 6, 300, 8  # steps; rounds; rounds with no gain, 
 PRICE = 2.0  # of a regime, in nats, for its share at the top of the hierarchy
 DECISIVE = 30.0  # nats, by which a small regime must explain its rows better than the large ones
 THINNING = 5
+# After so many steps, the count stops once one number of regimes has this share of them.
+FEWEST_STEPS, SETTLED = 200, 0.95
 FIRST_STEP = 2**30  # so that the random numbers are not those of the draws that follow
 
 
@@ -51,7 +53,7 @@ class Review(NamedTuple):
 def _reviewed(target: Target, states: Sweep) -> Review:
     def one(state: Sweep) -> Review:
         model, weights = target.spec.plan.model(state.arrays), gibbs.weights(state.path)
-        table, rows = model.emission.log_table(gibbs.window), weights.sum(1)
+        table, rows = xla.laid_out(model.emission.log_table(gibbs.window)), weights.sum(1)
         assert state.hierarchy is not None
         # Chib's (1995) identity, with the parameters' posterior taken given this one path.
         stays = target.setting.given.stickiness
@@ -104,6 +106,21 @@ class Count(NamedTuple):
     stickiness: float
 
 
+def _default_prior(sweeps: Sweeps, now: Prior, review: Review, best: int, number: int) -> Prior:
+    """The gentle strength or, with several channels, a greater one if the evidence prefers that.
+
+    One quiet channel of one regime makes the gentle strength far too small for all the rest.
+    """
+    gentle, channels = float(review.strength[best]), len(sweeps.target.observations.window.y)
+    if channels == 1:
+        return Prior(gentle)
+    tried = Prior(float(np.clip(now.strength * (1 / 3, 3)[number % 2], gentle, channels)))
+    if tried == now:
+        return now
+    score = np.asarray(_reviewed(sweeps.target.with_prior(tried), sweeps.states).score)
+    return tried if score[best] > review.score[best] else now
+
+
 def _search(
     sweeps: Sweeps, prior: Prior | None, rng: np.random.Generator, enough: int
 ) -> tuple[Prior, int]:
@@ -113,7 +130,7 @@ def _search(
     """
     target, lanes = sweeps.target, len(sweeps.states.path)
     settled, fruitless, used = prior or Prior(), 0, 1
-    for _ in range(MOST_ROUNDS):
+    for number in range(MOST_ROUNDS):
         sweeps.target = target.with_prior(settled)
         sweeps.run(ROUND)
         review = jax.device_get(_reviewed(sweeps.target, sweeps.states))
@@ -127,7 +144,7 @@ def _search(
         gained = scores[best] > scores[0] + noise
         best = best if gained or counts[best] < counts[0] else 0
         fruitless, used = 0 if gained else fruitless + 1, int(counts[best])
-        settled = prior or Prior(float(review.strength[best]))
+        settled = prior or _default_prior(sweeps, settled, review, best, number)
         state = jax.tree.map(lambda array, best=best: array[best], sweeps.states)
         sweeps.states = jax.tree.map(lambda array: np.stack([array] * lanes), state)
         if fruitless >= PATIENCE + 2 * used or used > enough:
@@ -166,7 +183,9 @@ def count(
 def _tallied(sweeps: Sweeps, prior: Prior, labelled: int) -> Count:
     regimes, lanes, chains = sweeps.target.n_regimes, len(sweeps.states.path), sweeps.chains
     tally, best, stickiness = np.zeros((lanes, regimes + 1)), {}, []
-    for _ in range(-(-chains.n_draws // THINNING)):
+    for done in range(0, chains.n_draws, THINNING):
+        if done >= FEWEST_STEPS and tally.sum(0).max() >= SETTLED * tally.sum():
+            break
         sweeps.run(THINNING)
         review = jax.device_get(_reviewed(sweeps.target, sweeps.states))
         stickiness.append(sweeps.states.hierarchy.stickiness)  # type: ignore[union-attr]

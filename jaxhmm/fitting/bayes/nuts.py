@@ -73,20 +73,27 @@ class LogPosterior:
         target = Target(target.spec, target.setting._replace(given=given), target.observations)
         self.objective, self.geometry = target.objective(), geometry
 
+    def _inside(self, position: Position) -> tuple[Position, Array]:
+        """The position, bent smoothly to lie within its bounds; and the log of that map's slope."""
+        scale, far = self.geometry.scale, 1e9
+        below = jnp.maximum((self.geometry.lower - position) / scale, -far)
+        above = jnp.maximum((position - self.geometry.upper) / scale, -far)
+        below, above = jax.nn.softplus(below), jax.nn.softplus(above)
+        return position + scale * (below - above), -jnp.sum(below + above)
+
     def point(self, position: Position) -> Array:
-        inside = position.clip(self.geometry.lower, self.geometry.upper)
-        return self.objective.setting.origin.at[self.geometry.moving].set(inside)
+        return self.objective.setting.origin.at[self.geometry.moving].set(self._inside(position)[0])
 
     def _vague(self, position: Position) -> Array:
         geometry, coordinates = self.geometry, self.objective.coordinates
-        # Beyond a bound, or off the ties, the model stays the same: these terms only limit how far.
-        astray = position - position.clip(geometry.lower, geometry.upper)
+        inside, log_density = self._inside(position)
         if coordinates.ties is not None:
+            # Off the ties the model stays the same, so this term only limits how far a chain goes.
             loose = Parameterisation(coordinates.anchor, coordinates.entries._replace(tied={}))
             both = (free_of(each.build(self.point(position))) for each in (loose, coordinates))
-            astray += jnp.subtract(*map(coordinates.flat, both))[geometry.moving]
-        scores = (position - geometry.centre) / geometry.width, astray / geometry.scale
-        return -jnp.sum(scores[0] ** 2 + scores[1] ** 2) / 2
+            astray = jnp.subtract(*map(coordinates.flat, both))[geometry.moving]
+            log_density -= jnp.sum((astray / geometry.scale) ** 2) / 2
+        return log_density - jnp.sum(((inside - geometry.centre) / geometry.width) ** 2) / 2
 
     def evaluate(self, position: Position) -> tuple[Array, Position, Callable]:
         """The log-density, its gradient by Fisher's identity, and the fit's preconditioner."""
@@ -130,7 +137,7 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
     odds = {path: item.constraint.is_probability for path, item in coordinates.items.items()}
     unbounded, ones = coordinates.flat(odds, np), np.ones_like(origin[moving])
     bounds = np.where(unbounded, -np.inf, setting.lower), np.where(unbounded, np.inf, setting.upper)
-    geometry = Geometry(moving, origin[moving], ones, ones, *(a[moving] for a in bounds))
+    geometry = Geometry(moving, origin[moving], ones, 1e-6 * ones, *(a[moving] for a in bounds))
 
     variance = np.zeros_like(origin)
     variance[moving] = _probed(target, geometry, np.tile(origin[moving], (len(moving), 1)))[2]
@@ -158,8 +165,10 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
     lower, upper = np.nan_to_num((geometry.lower, geometry.upper), posinf=0, neginf=0)
     bounded = np.isfinite(geometry.lower) & np.isfinite(geometry.upper)
     centre = np.where(bounded, (lower + upper) / 2, centre)
-    width = np.where(bounded, (upper - lower) / 5, width)
-    scale = np.minimum(np.where(scale > 0, scale, np.inf)[moving], width / 4)
+    logs = {path: item.constraint.is_logarithmic for path, item in coordinates.items.items()}
+    width = np.where(bounded, (upper - lower) / (1 + 4 * coordinates.flat(logs, np)[moving]), width)
+    most = np.where(bounded, (upper - lower) / 20, width / 4)
+    scale = np.minimum(np.where(scale > 0, scale, np.inf)[moving], most)
     geometry = geometry._replace(centre=centre, width=width, scale=scale)
     return geometry, origin[moving].clip(centre - width, centre + width)
 

@@ -15,7 +15,7 @@ from jaxhmm.emissions.base import Emission
 from jaxhmm.fitting.hmm import families
 from jaxhmm.fitting.hmm.families import Family
 from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.restrictions import SWITCHES, Restrictions, with_values
+from jaxhmm.fitting.hmm.restrictions import EMISSION, SWITCHES, Restrictions, with_values
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Data, Names
@@ -62,8 +62,8 @@ class FitOptions:
             kind = type(start).__name__
             raise InputError(Option("start"), f" must be an HMM, not a {kind}{advice}.")
         if self.restrictions.fixed and not (isinstance(self.fixed, Mapping) or self.has_values):
-            advice = ", or a dictionary such as {'emission.sd': 1}."
-            raise InputError(Option("fixed"), " needs values: give a ", Option("start"), advice)
+            example = ", or values as in ", Option("fixed", {f"{EMISSION}sd": 1}), "."
+            raise InputError(Option("fixed"), " needs values: give a ", Option("start"), *example)
 
     def _given(self, names: str) -> dict[str, Any]:
         return {name: value for name in names.split() if (value := getattr(self, name)) is not None}

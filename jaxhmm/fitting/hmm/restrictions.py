@@ -98,8 +98,9 @@ class Restrictions:
                 if len(set(members)) < 2:
                     raise InputError(
                         Option("tied"),
-                        f" holds {names}, which ties nothing; give a list of groups, such as "
-                        "[('chain.transition[0, 0]', 'chain.transition[1, 1]')].",
+                        f" ties nothing to {names[0]!r}; give whole groups, as in ",
+                        Option("tied", [("chain.transition[0, 0]", "chain.transition[1, 1]")]),
+                        ".",
                     )
                 joined = np.isin(groups, groups[members]) & (groups > 0)
                 groups[members] = groups[joined] = groups.max() + 1

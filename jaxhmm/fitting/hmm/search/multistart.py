@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
 from jaxhmm.fitting.hmm.search import em
-from jaxhmm.fitting.hmm.search.degeneracy import SOUND, UNDEFINED, judge
+from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN, UNDEFINED, judge
 from jaxhmm.fitting.hmm.search.em import Iterate, Run
 from jaxhmm.fitting.hmm.search.objective import Objective
 
@@ -160,6 +160,8 @@ def _refilled(
     has_best = (best.grade[0] < UNDEFINED) & ~search.pending.any()
     agreed = (search.started >= budget.least) & (at_top > CONSENSUS * search.clusterings)
     wanted = ~agreed & (search.fruitless < budget.patience) & (search.started < budget.most)
+    # If no start has been sound, the search is about to be repeated with a prior.
+    wanted &= (best.grade[0] != THIN) | (search.started < budget.patience)
     # Starting costs as much for one lane as for all, so it waits for half of them.
     wanted &= (has_best | (budget.fresh > 0)) & objective.spec.restarts
     opening = wanted & (2 * idle.sum() >= len(idle))

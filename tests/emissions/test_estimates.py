@@ -93,10 +93,13 @@ def test_codes_that_nearly_fill_a_range_are_their_own_columns(codes, symbols, wi
 def test_separated_rows_and_a_unit_that_never_fires_are_held():
     x = np.linspace(-1, 1, 200)
     y = np.column_stack([x > 0.2, 0 * x])
-    fit = jh.fit_hmm(y, 1, family=["bernoulli", "poisson"], exog=x)
+    fit = jh.fit_hmm(y, 1, family=["bernoulli", "poisson"], exog=x + 0.5)
     flag, unit = fit.model.emission.parts
     assert is_held(fit) and fit.converged
-    assert 10 < flag.exog.item() < 40
+    # Half an imaginary row: a third of a row at the mean response, and the rest the sample's own.
+    softened = ((200 + 1 / 6) * y[:, 0] + y[:, 0].mean() / 3) / 200.5
+    peer = sm.GLM(softened, sm.add_constant(x), sm.families.Binomial()).fit()
+    assert_allclose(flag.exog.item(), peer.params[1], rtol=0.01)
     assert 0.03 < 200 * unit.rate.item() < 0.3
 
 

@@ -139,7 +139,7 @@ def test_a_list_lies_end_to_end_and_no_spell_crosses_its_joins(y):
 
 
 def test_the_histogram_keeps_its_tails_under_each_regime_s_density():
-    model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 9], [1, 2]))
+    model = jh.HMM(jh.MarkovChain(0.998 * np.eye(2) + 0.001), jh.Gaussian([0, 9], [1, 2]))
     rng, regimes = np.random.default_rng(0), np.arange(2000) >= 1500
     values = rng.normal(9 * regimes, 1 + regimes)
     figure = jh.plot.diagnostics(values, model)

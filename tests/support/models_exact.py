@@ -31,9 +31,15 @@ def steps_angles_and_counts():
     steps = jh.ZeroInflated(jh.Gamma([0.5, 2.0], [0.6, 1.5]), [0.2, 0.1])
     counts = jh.ZeroInflated(jh.NegativeBinomial([1.0, 4.0], [2.0, 3.0]), [0.3, 0.1])
     shares = jh.Multinomial([[0.6, 0.4], [0.3, 0.7]], total=4)
-    y = series(5)
+    flags = jh.Bernoulli([0.2, 0.7], values=(0, 1e6))
+    codes = jh.Categorical([[0.4, 0.3, 0.2, 0.1], [0.1, 0.2, 0.3, 0.4]], symbols=[(0, 1, 3, 1e6)])
+    y = series(7)
     y[:, 0], y[:, 2:] = np.maximum(y[:, 0], 0), np.round(y[:, 2:] ** 2)
-    emission = jh.Product([steps, jh.VonMises([0.0, 1.5], [1.0, 2.0]), counts, shares])
+    # The suite triples the later rows and sets a row to 1e6, which must stay in the support.
+    y[:, 5:] = np.where(np.isnan(y[:, 5:]), np.nan, y[:, 5:] > 1) * [1e6, 1]
+    y[25:, 5] = 0
+    turns = jh.VonMises([0.0, 1.5], [1.0, 2.0])
+    emission = jh.Product([steps, turns, counts, shares, flags, codes])
     return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), y
 
 

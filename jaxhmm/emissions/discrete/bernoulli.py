@@ -97,6 +97,9 @@ class Bernoulli(DiscreteRegression):
     def _cumulant(self, links: Array) -> Array:
         return softplus(links)
 
+    def _highest(self, dtype: np.dtype) -> Any:
+        return 1 - jnp.finfo(dtype).eps
+
     def _variances(self, means: Array) -> Array:
         return means * (1 - means)
 

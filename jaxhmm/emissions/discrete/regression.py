@@ -75,6 +75,10 @@ class DiscreteRegression(TableEmission):
     def _cumulant(self, links: ByRow) -> Float[Array, "regimes channels 1 rows"]:
         return jnp.exp(links)
 
+    def _highest(self, dtype: np.dtype) -> Any:
+        """Of a mean whose link is finite."""
+        return jnp.finfo(dtype).max ** 0.9
+
     def _variances(self, means: Array) -> Array:
         return means
 
@@ -360,7 +364,10 @@ class DiscreteRegression(TableEmission):
     def rescaled(self, y: Units, exog: Units) -> Self:
         if self._exog is None:
             return self
-        level = self._row_means(exog.centre[:, None]).reshape(getattr(self, self._level).shape)
+        level = self._row_means(exog.centre[:, None])
+        # A level that has run off must not round to an exact 0 or 1, which no search could leave.
+        inside = level.clip(jnp.finfo(level.dtype).tiny ** 0.9, self._highest(level.dtype))
+        level = jnp.where(self._possible, inside, level).reshape(getattr(self, self._level).shape)
         return self.replace(**{self._level: level}, exog=self._exog * exog.scale)
 
 

@@ -1,5 +1,6 @@
 """Independent emissions side by side, each on its own channels."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -66,7 +67,8 @@ class PreparedProduct(eqx.Module):
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         each = zip(self.parts, self.extents, strict=True)
-        return sum(part.log_table(_narrowed(window, *extent)) for part, extent in each)
+        tables = (part.log_table(_narrowed(window, *extent)) for part, extent in each)
+        return functools.reduce(jnp.add, tables)
 
 
 class Product(TableEmission):
@@ -258,7 +260,7 @@ class Product(TableEmission):
         )
 
     def conjugate(self, context: FitContext) -> Conjugate | None:
-        parts = [(f.emission.conjugate(f.context(context)), f.weighted) for f in self.factors]
+        parts: list = [(f.emission.conjugate(f.context(context)), f.weighted) for f in self.factors]
         return IndependentParts.joining(self, parts, lambda *drawn: self.replace(parts=drawn))
 
     def measured(self, window: Window) -> Array:

@@ -49,7 +49,7 @@ def _shifted_stirling(value: Array) -> tuple[Array, Array, Array]:
     moved, low = jnp.where(small, value + shift, value), jnp.where(small, value, 0)
     log = moderate_log(moved)
     series = (math.log(math.tau) + log) / 2 + _polynomial(_STIRLING_SERIES, moved**-2) / moved
-    product = math.prod(low + step for step in range(1, shift + 1))
+    product = functools.reduce(jnp.multiply, (low + step for step in range(1, shift + 1)))
     return small, series, moved * (log - 1) - jnp.where(small, moderate_log(product), 0)
 
 

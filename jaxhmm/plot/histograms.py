@@ -80,7 +80,7 @@ def fitted_rows(model: Any, signals: Signals, exog: Any, probs: np.ndarray) -> F
         states = np.moveaxis(np.asarray(_states(emission, rows, place == 0)), -1, 0)
         given = np.hstack([given, states.reshape(len(states), -1)])
         emission = StateAsExog(emission, states.shape[1:])
-    by_cdf = has_cdf(emission, np.zeros(given.shape[1], float_dtype()))
+    by_cdf = has_cdf(emission, jax.device_put(np.zeros(given.shape[1], float_dtype())))
     if not by_cdf and (emission.n_channels > 1 or isinstance(emission, Logistic)):
         return None
     whole = np.isfinite(values).all(1)

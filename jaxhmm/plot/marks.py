@@ -59,8 +59,8 @@ class Timeline:
 
     def band(self, axes: Axes, low: np.ndarray, high: np.ndarray, **style: Any) -> None:
         low, high = np.fmin.reduceat(low, self.starts), np.fmax.reduceat(high, self.starts)
-        steps = (np.append(values, values[-1]) for values in (low, high))
-        axes.fill_between(self.edges, *steps, step="post", linewidth=0, **style)
+        low, high = np.append(low, low[-1]), np.append(high, high[-1])
+        axes.fill_between(self.edges, low, high, step="post", linewidth=0, **style)
 
     def raster(self, axes: Axes, values: np.ndarray) -> None:
         """A row for each channel, from white at its low values to black at its high ones."""

@@ -112,7 +112,7 @@ def read_signals(
         circular = circular_channels(emission)
         values[:, circular] = wrapped(values[:, circular])
     if time is not None:
-        times = time if is_list and is_list_of_series(time) else [time]
+        times = tuple(time) if is_list and is_list_of_series(time) else (time,)
     return Signals(data, values, list(names), circular, _timeline(times, len(values), time is None))
 
 

@@ -133,8 +133,8 @@ def regimes(
         coded = labelling.encode(each, tuple(regime_names), learn=False)[0]
         pairs = zip(coded, signals.lengths, strict=True)
         known = [np.full(rows, labelling.UNKNOWN) if own is None else own for own, rows in pairs]
-        known = signals.joined(known if signals.data.is_list else known[0])
-        _strip(panels[-1], timeline, known, n_regimes, "known")
+        joined = signals.joined(known if signals.data.is_list else known[0])
+        _strip(panels[-1], timeline, joined, n_regimes, "known")
     for axes in panels:
         signals.divide(axes)
     legend(figure, regime_names)
@@ -172,14 +172,15 @@ def forecast(
     """
     if is_list_of_series(y):
         count = len(y)  # type: ignore[arg-type]
-        given = {"y": y, "forecast": forecast, "posterior": posterior}
+        given: dict[str, Any] = {"y": y, "forecast": forecast, "posterior": posterior}
         given |= {"future_time": future_time, "time": time}
         each = list(zip(*(series.split(*item, count) for item in given.items()), strict=True))
         shown = min(count, MOST_FORECASTS)
         whole = canvas(figure, 1, title)
         for number, part in enumerate(whole.subfigures(shown, squeeze=False)[:, 0]):
             heading = f"series {number}" + f"; the first {shown} of {count}" * (shown < count)
-            _forecast(*each[number], history, names, regime_names, heading, part)
+            arguments = *each[number], history, names, regime_names, heading, part
+            _forecast(*arguments)
         return whole
     return _forecast(
         y, forecast, posterior, future_time, time, history, names, regime_names, title, figure

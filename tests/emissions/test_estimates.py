@@ -93,7 +93,8 @@ def test_codes_that_nearly_fill_a_range_are_their_own_columns(codes, symbols, wi
 def test_separated_rows_and_a_unit_that_never_fires_are_held():
     x = np.linspace(-1, 1, 200)
     y = np.column_stack([x > 0.2, 0 * x])
-    fit = jh.fit_hmm(y, 1, family=["bernoulli", "poisson"], exog=x + 0.5)
+    # At a regressor of 0, the unheld maximum has a probability that rounds to 1.
+    fit = jh.fit_hmm(y, 1, family=["bernoulli", "poisson"], exog=x - 0.4)
     flag, unit = fit.model.emission.parts
     assert is_held(fit) and fit.converged
     # Half an imaginary row: a third of a row at the mean response, and the rest the sample's own.

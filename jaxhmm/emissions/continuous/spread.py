@@ -38,7 +38,7 @@ class MeanAndSpread(TableEmission):
     def n_channels(self) -> int:
         return (*self.mean.shape, 1)[1]
 
-    def _table(self, value: Array) -> ByChannel:
+    def _table(self, value: Any) -> ByChannel:
         return value.reshape(self.n_regimes, -1)
 
     def _residuals(self, y: Float[Array, "channels rows"]) -> tuple[Array, Array]:

@@ -100,8 +100,8 @@ class NegativeBinomial(CountRegression):
         weights = weights[:, None] if weights.ndim == 2 else weights
         if prior is not None:
             weights = weights[:-1] + prior.weight[..., 0] * weights[-1]
-        scores = jax.jvp(lambda a: self.replace(size=a)._terms(window), (self.size,), (self.size,))
-        scores = jnp.where(window.observed & (weights > 0), scores[1], 0)
+        both = jax.jvp(lambda a: self.replace(size=a)._terms(window), (self.size,), (self.size,))
+        scores = jnp.where(window.observed & (weights > 0), both[1], 0)
         return jnp.stack([self._summed_like_size(jnp.sum(weights * scores**n, -1)) for n in (1, 2)])
 
     def expected(self, statistics: EventSums) -> Array:

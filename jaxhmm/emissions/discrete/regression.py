@@ -346,7 +346,7 @@ class DiscreteRegression(TableEmission):
         assert sums.information is not None
         shape = sums.information.shape
         shares = np.where(self._mask(context.is_shared), 1 / self.n_regimes, 1).reshape(shape[:3])
-        right = (shares[..., None] * np.eye(shape[-1])).astype(sums.rows.dtype)
+        right = jnp.asarray(shares[..., None] * np.eye(shape[-1]), sums.rows.dtype)
         inverse = self._diagonal_blocks(self._solved(sums, right, context))
 
         def count(window: Window, weights: Array) -> Array:

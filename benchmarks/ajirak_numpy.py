@@ -173,8 +173,8 @@ def guide(observation, line, value):
     for _ in range(2):
         x = np.linalg.solve(precision + np.eye(2), pull[..., None])[..., 0].astype(SINGLE)
         phi = features(x, waves)
-        turned = np.concatenate([phi[:, 3 + count :], -phi[:, 3 : 3 + count]], axis=1)
-        rates = np.stack([turned @ (np.tile(w, 2)[:, None] * mean[3:]) for w in waves], axis=1)
+        rotated = np.concatenate([phi[:, 3 + count :], -phi[:, 3 : 3 + count]], axis=1)
+        rates = np.stack([rotated @ (np.tile(w, 2)[:, None] * mean[3:]) for w in waves], axis=1)
         jacobian = mean[1:3] + rates
         scaled = jacobian / observation.variance
         error = value - phi @ mean + (x[:, None] @ jacobian)[:, 0]
@@ -196,26 +196,30 @@ def redraw(rng, dynamics, rotations, observation, line, value, labels, follows, 
         for number, own in enumerate(dynamics):
             phi = features(x[label == number].reshape(-1, 2).astype(SINGLE), own.waves)
             location[label == number] = (phi @ own.mean).reshape(-1, 8, 2)
-        law = location * known, np.where(known, variances[label, None], 1), dofs[label, None, None]
+        prior = (
+            location * known,
+            np.where(known, variances[label, None], 1),
+            dofs[label, None, None],
+        )
         levels = (rng.random((len(chunks), 1)) + np.arange(8)) / 8 * weights.sum(1)[:, None]
         ancestors = (weights.cumsum(1)[:, None, :-1] < levels[..., None]).sum(-1)
-        mean, rotation = law[0][chunks[:, None], ancestors], rotations[label]
-        total = rotation.mT @ precision[rows] @ rotation + np.eye(2) / law[1]
+        mean, rotation = prior[0][chunks[:, None], ancestors], rotations[label]
+        total = rotation.mT @ precision[rows] @ rotation + np.eye(2) / prior[1]
         inverse = np.linalg.inv(np.linalg.cholesky(total))
         noise = rng.standard_normal(x.shape)
-        turned = ((pull[rows, None] @ rotation + mean / law[1]) @ inverse.mT + noise) @ inverse
-        x = turned @ rotation.mT
+        rotated = ((pull[rows, None] @ rotation + mean / prior[1]) @ inverse.mT + noise) @ inverse
+        x = rotated @ rotation.mT
         phi = features(x.reshape(-1, 2).astype(SINGLE), observation.waves)
         error = value[rows, None] - (phi @ observation.mean).reshape(len(chunks), 8, -1)
-        logs = log_student(turned - mean, *law[1:]) + (noise**2).sum(-1) / 2
+        logs = log_student(rotated - mean, *prior[1:]) + (noise**2).sum(-1) / 2
         logs += log_student(error, observation.variance, observation.dof)
         weights = np.exp(logs - logs.max(1)[:, None])
-        kept.append((rows, x, turned, logs, law))
+        kept.append((rows, x, rotated, logs, prior))
     new, later = np.empty_like(old), 0
-    for rows, x, turned, logs, law in reversed(kept):
+    for rows, x, rotated, logs, prior in reversed(kept):
         chosen = np.argmax(logs + later + rng.gumbel(size=logs.shape), axis=1)
         new[rows] = x[chunks, chosen]
-        later = log_student(turned[chunks, chosen, None] - law[0], *law[1:])
+        later = log_student(rotated[chunks, chosen, None] - prior[0], *prior[1:])
     return new
 
 

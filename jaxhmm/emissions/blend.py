@@ -1,7 +1,7 @@
 """An ensemble of emissions, whose probabilities of each row's regime are averaged."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +39,10 @@ class Blend(TableEmission):
 
     parts: tuple[Emission, ...]
     laws: tuple[Emission, ...]
-    weights: Float[Array, " parts"] = parameter(simplex)
-    powers: Float[Array, " parts"] = parameter(positive)
-    shares: Float[Array, " regimes"] = parameter(simplex, trainable=False)
-    sharpness: Float[Array, ""] = parameter(positive, default=1.0)
+    weights: Float[Any, " parts"] = parameter(simplex)
+    powers: Float[Any, " parts"] = parameter(positive)
+    shares: Float[Any, " regimes"] = parameter(simplex, trainable=False)
+    sharpness: Float[Any, ""] = parameter(positive, default=1.0)
 
     def __check_init__(self) -> None:
         for name, group in (("parts", self.parts), ("laws", self.laws)):

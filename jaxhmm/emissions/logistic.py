@@ -1,5 +1,7 @@
 """Evidence from a multinomial logistic regression on a row and the rows before it."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -35,15 +37,15 @@ class Logistic(TableEmission):
         width: The scale of that transform, which shortens heavy tails.
     """
 
-    intercept: Float[Array, " regimes"] = parameter()
-    slopes: Float[Array, "regimes groups channels"] = parameter()
-    mean: Float[Array, " channels"] = parameter(trainable=False)
-    cov: Float[Array, "channels channels"] = parameter(positive_definite, trainable=False)
-    bends: Float[Array, "knots channels"] | None = parameter(trainable=False, default=None)
-    step: Float[Array, " channels"] | None = parameter(positive, trainable=False, default=None)
+    intercept: Float[Any, " regimes"] = parameter()
+    slopes: Float[Any, "regimes groups channels"] = parameter()
+    mean: Float[Any, " channels"] = parameter(trainable=False)
+    cov: Float[Any, "channels channels"] = parameter(positive_definite, trainable=False)
+    bends: Float[Any, "knots channels"] = parameter(trainable=False, default=None)
+    step: Float[Any, " channels"] = parameter(positive, trainable=False, default=None)
     spans: tuple[int, ...] = static(default=())
-    middle: Float[Array, " channels"] | None = parameter(trainable=False, default=None)
-    width: Float[Array, " channels"] | None = parameter(positive, trainable=False, default=None)
+    middle: Float[Any, " channels"] = parameter(trainable=False, default=None)
+    width: Float[Any, " channels"] = parameter(positive, trainable=False, default=None)
 
     def __check_init__(self) -> None:
         regimes, channels = self.intercept.size, self.mean.size

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
 
 from jaxhmm import metrics
 from jaxhmm.chains.markov import MarkovChain
@@ -178,9 +177,12 @@ class PieceScores(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def of(cls, probs: ArrayLike, truth: np.ndarray) -> "PieceScores":
+    def of(cls, probs: jax.Array | np.ndarray, truth: np.ndarray) -> "PieceScores":
         """A piece that the model failed on, whose `probs` are NaN, scores as badly as it can."""
-        brier, rows = np.asarray(metrics.brier_score(truth, probs), float), (truth >= 0).sum(-1)
+        brier, rows = (
+            np.asarray(metrics.brier_score(truth, probs), np.float64),
+            (truth >= 0).sum(-1),
+        )
         right = np.isfinite(brier) * (np.asarray(probs).argmax(axis=-1) == truth).sum(axis=-1)
         return cls(np.nan_to_num(brier, nan=2) * rows, right, rows)
 

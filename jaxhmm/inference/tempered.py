@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxhmm.core.parameters import check_shape, parameter, static
 from jaxhmm.emissions.base import Emission, TableEmission
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
-from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
+from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine, GapBelief
 from jaxhmm.inference.exact.forward_backward.solve import Mixing
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inference.exact.simulation import Simulation
@@ -50,7 +51,7 @@ class TemperedHMM(HMM):
             emission of one regime, with one lag.
     """
 
-    forgetting: Float[Array, ""] = parameter(fraction, default=0.0)
+    forgetting: Float[Any, ""] = parameter(fraction, default=0.0)
     novelty: Novelty | None = None
     background: Emission | None = part(trainable=False, default=None)
 
@@ -86,7 +87,7 @@ class TemperedEngine(ExactEngine):
     novelty: Novelty | None
     background: Emission | None
 
-    def _simulation(self, belief: ExactBelief, future: Rows) -> Simulation:
+    def _simulation(self, belief: ExactBelief | GapBelief, future: Rows) -> Simulation:
         return ExactEngine(self.future_chain, self.emission, self.mixing)._simulation(
             belief, future
         )
@@ -96,13 +97,14 @@ class TemperedEngine(ExactEngine):
         return _with(belief, self.novelty.stationary()) if self.novelty else belief
 
     def _log_ratios(self, belief: ExactBelief, rows: Rows, log_predictive: Array) -> Array:
-        background, last = self.emission.replace(inner=self.background), belief.history[:1]
+        emission = cast(Rescaled, self.emission)
+        background, last = emission.replace(inner=self.background), belief.history[:1]
         # Only the row before is read, so that it is never taken for stuck.
         window = Window.of(rows, last)
         y, lags = window.unmasked()
         lags = jnp.concatenate([lags, jnp.full_like(lags, np.nan)])
         log_background = background.log_table(Window.masking(y, lags, window.exog))[0]
-        return log_ratio(log_background, log_predictive, self.emission.channels.is_extreme(rows.y))
+        return log_ratio(log_background, log_predictive, emission.channels.is_extreme(rows.y))
 
     def step(self, belief: ExactBelief, row: Rows) -> tuple[ExactBelief, Estimate]:
         after, estimate = super().step(belief, row)
@@ -110,7 +112,7 @@ class TemperedEngine(ExactEngine):
             return after, estimate
         rows = jax.tree.map(lambda array: array[None], row)
         ratio = self._log_ratios(belief, rows, estimate.log_predictive)[0]
-        now = self.novelty.step(belief.novelty, ratio)
+        now = self.novelty.step(cast(NoveltyBelief, belief).novelty, ratio)
         return _with(after, now), estimate._replace(extras={"novelty": now})
 
     def _run(self, probs: str, belief: ExactBelief, rows: Rows, length: Length) -> tuple:
@@ -118,7 +120,9 @@ class TemperedEngine(ExactEngine):
         if self.novelty is None:
             return after, estimate
         ratios = self._log_ratios(belief, rows, estimate.log_predictive)
-        now, each = self.novelty.run(belief.novelty, ratios, length, probs == "smoothed")
+        now, each = self.novelty.run(
+            cast(NoveltyBelief, belief).novelty, ratios, length, probs == "smoothed"
+        )
         return _with(after, now), estimate._replace(extras={"novelty": each})
 
 
@@ -210,5 +214,6 @@ class Rescaled(TableEmission):
     def first_lags(self) -> Array:
         return self.blank_history()
 
-    def noise(self) -> Array:
-        return self._spread(self.inner.noise(), np.inf) * self.channels.scale
+    def noise(self) -> Array | None:
+        noise = self.inner.noise()
+        return None if noise is None else self._spread(noise, np.inf) * self.channels.scale

@@ -206,8 +206,8 @@ def cluster(
     rows, waves, penalty = chunks[spread(CHUNKS)].ravel(), 0, ENTROPY_PENALTY
     linear, start = start_on(rows)
     if len(chunks) > CHUNKS:
-        whole, fits = excerpt(chunks.ravel(), 0), map(linear.regress, linear.sums(start))
-        logs = functools.reduce(np.maximum, (whole.log_density(fit, False) for fit in fits))
+        whole, firsts = excerpt(chunks.ravel(), 0), map(linear.regress, linear.sums(start))
+        logs = functools.reduce(np.maximum, (whole.log_density(fit, False) for fit in firsts))
         means = logs.reshape(chunks.shape).sum(axis=1) / usable[chunks].sum(axis=1)
         worst = np.argsort(means)[:EPISODES]
         if len(worst := worst[means[worst] < means[spread(CHUNKS)].min() - WORSE_BY]):

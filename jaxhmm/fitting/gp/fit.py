@@ -67,7 +67,9 @@ def fit_gp(
     classes = rows.count_classes(data, n_regimes) if some or n_regimes is not None else None
     prepared = rows.prepare(data, classes or 1)
     _check_sizes(prepared, classes, latent_dim, n_features)
-    notices, candidates, counts, settled = prepared.notices, (), (), True
+    candidates: tuple[tuple[str, float], ...] = ()
+    counts: tuple[tuple[int, float], ...] = ()
+    notices, settled = prepared.notices, True
     if some:
         if not is_traced(prepared.table):
             usable = "with values that follow another such row"

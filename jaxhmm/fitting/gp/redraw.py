@@ -47,7 +47,7 @@ def _draw_chunk(
         term = jnp.where(seen.any(), log_total - jnp.log(PARTICLES), 0)
         return (state, log_weight - log_total), (state, rotated, log_weight, predicted, term)
 
-    def backward(log_later: Array, item: tuple[Array, ...]) -> tuple[Array, Array]:
+    def backward(log_later: Array, item: tuple) -> tuple[Array, Array]:
         state, rotated, log_weight, predicted, gumbel = item
         chosen = jnp.argmax(log_weight + log_later + gumbel)
         return predicted.log_density(rotated[:, chosen, None]).sum(axis=0), state[:, chosen]

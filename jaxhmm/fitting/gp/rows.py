@@ -14,7 +14,7 @@ from jaxhmm.core.parameters import check_count
 from jaxhmm.fitting.validation import LabelledRows
 from jaxhmm.inference.particle.channels import Channels, measure, standardise_training
 from jaxhmm.inference.particle.extremes import measure_extremes
-from jaxhmm.inference.particle.features import library
+from jaxhmm.inference.particle.features import AnyArray, library
 from jaxhmm.inputs import series
 from jaxhmm.inputs.labels import UNKNOWN
 from jaxhmm.inputs.messages import InputError, Message, Option, Part
@@ -32,21 +32,21 @@ SERIES_AT_ONCE = 64
 class JoinedRows(NamedTuple):
     """All training series end to end, standardised. Padding is unseen and unlabelled."""
 
-    value: Float[Array, "channels rows"]  # 0 where unseen
-    seen: Bool[Array, "channels rows"]
-    labels: Int[Array, " rows"]
-    follows: Bool[Array, " rows"]  # whether the row before belongs to the same series
+    value: Float[AnyArray, "channels rows"]  # 0 where unseen
+    seen: Bool[AnyArray, "channels rows"]
+    labels: Int[AnyArray, " rows"]
+    follows: Bool[AnyArray, " rows"]  # whether the row before belongs to the same series
 
-    def weight(self) -> Float[Array, " rows"]:
+    def weight(self) -> Float[AnyArray, " rows"]:
         """1 for each row that has a value."""
         return self.seen.any(axis=0).astype(self.value.dtype)
 
-    def has_predecessor(self) -> Bool[Array, " rows"]:
+    def has_predecessor(self) -> Bool[AnyArray, " rows"]:
         """Whether a row and the one before it in its series both have values."""
         present = self.seen.any(axis=0)
         return self.follows & present & library(present).roll(present, 1)
 
-    def pair_labels(self) -> Int[Array, " rows"]:
+    def pair_labels(self) -> Int[AnyArray, " rows"]:
         """The class whose dynamics each row is an example of, or -1."""
         return library(self.seen).where(self.has_predecessor(), self.labels, -1)
 
@@ -119,7 +119,7 @@ def prepare(data: Data, classes: int, most_channels: int = MOST_CHANNELS) -> Pre
 
 
 def _inspect(
-    data: Data, y: np.ndarray, seen: np.ndarray, units: tuple, starts: np.ndarray
+    data: Data, y: np.ndarray, seen: AnyArray, units: tuple, starts: np.ndarray
 ) -> tuple[str, ...]:
     """Refuse channels that cannot be modelled, and say what is left out."""
     (centre, scale, reach, _), columns = units, data.names.columns
@@ -197,7 +197,7 @@ def ordinal_notices(rows: LabelledRows, ordinal: bool) -> tuple[str, ...]:
     )
 
 
-def total_log_likelihood(model: Model, data: Data, key: Array) -> Float[np.ndarray | Array, ""]:
+def total_log_likelihood(model: Model, data: Data, key: Array) -> Float[AnyArray, ""]:
     """Of all series, a few at a time and with little padding."""
     if is_traced((model, data.parts)):
         return sum(model.log_likelihood(part.y, key=key).sum() for part in data.parts)

@@ -80,7 +80,7 @@ def _held_out(table: JoinedRows, classes: int, forms: list[Form]) -> np.ndarray:
         asked = np.flatnonzero(folds == fold)
         for (number, k), parts in zip(np.ndindex(len(forms), classes), sums, strict=True):
             floor = STATE_FLOOR if forms[number].memory else RIDGE
-            fit = surrogate.regress(sum(parts[:fold] + parts[fold + 1 :]), size, floor)
+            fit = surrogate.regress(np.sum(parts[:fold] + parts[fold + 1 :], 0), size, floor)
             distances, log_size = fit.distances(fit.errors(state, designs[number], asked))
             found[number, asked, k] = -(distances + log_size) / 2
     return found
@@ -126,7 +126,9 @@ def choose(scores: dict[Form, PieceScores]) -> Form:
 def _is_curvature(table: JoinedRows, axis: int) -> bool:
     """Whether this principal axis is mostly a function of those before it."""
     present = np.flatnonzero(table.weight())
-    state = first_states(table, 1, axis, False)[:, present[:: 1 + len(present) // SAMPLED_ROWS]]
+    state = np.asarray(first_states(table, 1, axis, False))[
+        :, present[:: 1 + len(present) // SAMPLED_ROWS]
+    ]
     designs, (even, odd) = surrogate.designs(state[:-1], FREQUENCIES), (np.s_[::2], np.s_[1::2])
     fit = surrogate.regress(surrogate.sums(state[-1:], designs, even), 1, STATE_FLOOR)
     return bool(np.mean(fit.errors(state[-1:], designs, odd) ** 2) < UNEXPLAINED)

@@ -12,7 +12,7 @@ from jaxhmm.fitting.gp.rows import CHUNK, FEWEST_ROWS, JoinedRows, Prepared
 from jaxhmm.fitting.gp.search import Form
 from jaxhmm.fitting.gp.start import eigh, first_states
 from jaxhmm.fitting.gp.supervised import fit_form
-from jaxhmm.inference.particle.features import library
+from jaxhmm.inference.particle.features import AnyArray, library
 from jaxhmm.inference.particle.model import SwitchingGP
 from jaxhmm.inputs.messages import InputError, Message, Option
 
@@ -23,14 +23,15 @@ EARLY_ROUNDS = 2
 SETTLED = 0.05
 CHUNKS_AT_ONCE = 8
 
-Labels = Int[Array, " rows"]
+Labels = Int[AnyArray, " rows"]
 
 
 def find_labels(
     prepared: Prepared, classes: int | None, form: Form, ordinal: bool, key: Array
-) -> tuple[Prepared, Bool[Array, ""], tuple[tuple[int, float], ...]]:
+) -> tuple[Prepared, Bool[AnyArray, ""], tuple[tuple[int, float], ...]]:
     """The labelled rows, whether the labels settled, and the score of each number of classes."""
-    table, notices, scores = prepared.table, prepared.notices, {}
+    table, notices = prepared.table, prepared.notices
+    scores: dict[int, float] = {}
     if traced := is_traced((table, key)):
         assert classes is not None
         table = jax.tree.map(jnp.asarray, table)

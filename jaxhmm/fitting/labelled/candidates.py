@@ -1,6 +1,6 @@
 """The emissions that are compared, and what each makes of rows that it was not fitted to."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -113,5 +113,8 @@ class CandidateFitter:
         linear = _tables(
             [self.fit(candidate, fold) for candidate in self.linear], self.values[fold]
         )
-        logistic = [self.designs[each.asinh].table(self.fit(each, fold), fold) for each in LOGISTIC]
+        logistic = [
+            self.designs[each.asinh].table(cast(Logistic, self.fit(each, fold)), fold)
+            for each in LOGISTIC
+        ]
         return [*np.asarray(linear).transpose(1, 0, 3, 2), *logistic]

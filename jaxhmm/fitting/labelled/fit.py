@@ -87,7 +87,9 @@ def fit_labelled(
     if unscored := np.count_nonzero(rows.labels[folds.pieces] != folds.truth):
         notices.append(f"{unscored} held-out rows were not scored: no other fold has their class.")
     with progress("Trying the Gaussian process"):
-        compared = process.compare(ensemble.score) if process else None
+        compared = (
+            process.compare(ensemble.score, tables[: len(fitter.linear)]) if process else None
+        )
     if compared is not None:
         scores.append(_score(f"GP, {compared.form}", compared.score))
         if compared.score.rows.sum() < ensemble.score.rows.sum():

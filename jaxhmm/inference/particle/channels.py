@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.parameters import Block, parameter
@@ -49,7 +49,7 @@ class Channels(Block):
     restless: Float[Array, " channels"] = parameter()  # 1 if its values did not repeat, else 0
     extremes: Extremes | None = None
 
-    def _classify(self, y: Array, before: Array) -> tuple[Array, Array, Array]:
+    def _classify(self, y: Array, before: ArrayLike) -> tuple[Array, Array, Array]:
         """The standardised values, which of them can be used as they are, and which are extreme."""
         present = jnp.isfinite(y) & (self.reach > 0)
         value = (jnp.where(present, y, self.centre) - self.centre) / self.scale
@@ -65,7 +65,7 @@ class Channels(Block):
         """Whether each row has an extreme value."""
         return self._classify(y, np.nan)[2].any(axis=-1)
 
-    def as_lags(self, y: Float[Array, "... channels"], before: Array) -> Array:
+    def as_lags(self, y: Float[Array, "... channels"], before: ArrayLike) -> Array:
         """Standardised values, with NaN for those that are stuck or extreme."""
         value, usable, _ = self._classify(y, before)
         return jnp.where(usable, value, np.nan)

@@ -13,7 +13,7 @@ from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import is_traced, total
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.parameters import Block, parameter
-from jaxhmm.inference.particle.features import library
+from jaxhmm.inference.particle.features import AnyArray, library
 
 # In standard deviations of the outermost class: from its mean to the winsorised level, and from
 # the farthest training value to the first extreme one.
@@ -95,7 +95,7 @@ def measure_extremes(
     return Extremes(SIDES * limits, SIDES * levels, *_regress(value, seen, weight, independent))
 
 
-def _regress(value: Array, seen: Array, weight: Array, independent: Array) -> tuple[Array, ...]:
+def _regress(value: Array, seen: Array, weight: Array, independent: Array) -> tuple[AnyArray, ...]:
     """Regress each channel on those that it is most correlated with."""
     xp, channels = library(value), len(value)
     share = weight * seen

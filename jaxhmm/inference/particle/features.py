@@ -5,13 +5,16 @@ work runs along the long axis.
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Array, Float
 
+AnyArray: TypeAlias = Any
+"""NumPy's where the data is concrete, so that nothing is compiled, and JAX's where it is traced."""
 
-def library(array: Any) -> Any:
+
+def library(array: AnyArray) -> Any:
     """`numpy` or `jax.numpy`, whichever the array belongs to."""
     return array.__array_namespace__()
 
@@ -29,7 +32,7 @@ def cos_turns(turns: Array) -> Array:
 
 
 def make_basis(
-    frequencies: Float[Array, "waves latent"], length_scale: Float[Array, ""] | float
+    frequencies: Float[AnyArray, "waves latent"], length_scale: Float[Array, ""] | float
 ) -> Float[Array, "features latent"]:
     """Return the slope of each feature's argument: a constant, the point, sines and cosines."""
     xp, latent = library(frequencies), frequencies.shape[1]
@@ -38,7 +41,7 @@ def make_basis(
 
 
 def features(
-    basis: Float[Array, "features latent"], points: Float[Array, "latent points"]
+    basis: Float[Array, "features latent"], points: Float[AnyArray, "latent points"]
 ) -> Float[Array, "features points"]:
     """Return [1, x, sin(x W) / sqrt(J), cos(x W) / sqrt(J)] for each point x."""
     size, latent = basis.shape

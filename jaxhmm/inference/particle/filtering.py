@@ -19,7 +19,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import einsum, if_any_on_cpu, log_sum_exp, safe_log, total
-from jaxhmm.backend.platform import by_platform
+from jaxhmm.backend.platform import by_platform, is_accelerator
 from jaxhmm.core.distributions import Draws
 from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
@@ -38,11 +38,10 @@ from jaxhmm.inference.particle.novelty import Novelty
 from jaxhmm.inference.particle.proposal import Proposal, log_background, transform
 from jaxhmm.inference.particle.regression import Student
 from jaxhmm.inference.particle.smoothing import Generation, unless_padding
-from jaxhmm.inference.particle.streams import DELAY, Streams
+from jaxhmm.inference.particle.streams import Streams
 from jaxhmm.inference.particle.system import System, bounded, log_evidence, standard_if
 from jaxhmm.inputs.series import Rows
 
-BLOCK = DELAY
 # Their error in a forecast's mean is about 1% of its sd.
 MOMENT_PATHS = 2**13
 
@@ -141,6 +140,11 @@ class ParticleFilter(Engine):
 
     def learn(self, memo: Any, row: RowInputs, rotated: Array) -> Any:
         return None
+
+    @property
+    def block(self) -> int:
+        """The rows in a block. Each costs an accelerator launches, but `step` pads to one."""
+        return 64 if is_accelerator() else 16
 
     def phase(self, belief: Particles) -> Array | None:
         """The next row's place in its block, if blocks must end at fixed rows."""
@@ -250,7 +254,7 @@ class ParticleFilter(Engine):
         # With nothing observed the true term is 0, and the estimate only its Monte Carlo error.
         log_total -= jnp.where(~seen.any() & row.allowed.all(), stop_gradient(log_total), 0)
         extras = {"latent": latent, "ess": 1 / jnp.sum(weight**2)}
-        if self.novelty is not None:
+        if row.log_background is not None:
             log_known = jnp.where(seen.any(), log_total, 0)
             extras["novelty"] = novelty.log_ratio(row.log_background, log_known, extreme)
         return Estimate(probs, log_total + log_outside, extras)
@@ -262,8 +266,8 @@ class ParticleFilter(Engine):
     ) -> NumberedRows:
         """The rows in `count` blocks."""
         phase = self.phase(belief)
-        index = jnp.arange(count * BLOCK, dtype=jnp.int32) - (0 if phase is None else phase)
-        index = index.reshape(count, BLOCK)
+        index = jnp.arange(count * self.block, dtype=jnp.int32) - (0 if phase is None else phase)
+        index = index.reshape(count, self.block)
         # Padding takes the number of the next real row, whose entry in a log is still free.
         number = belief.row + index.clip(0, length)
 
@@ -276,7 +280,7 @@ class ParticleFilter(Engine):
         return NumberedRows(jax.tree.map(take, rows), before, number, first, real)
 
     def _count_blocks(self, belief: Particles, rows: Rows) -> int:
-        return -(-(len(rows.y) + (BLOCK - 1) * (self.phase(belief) is not None)) // BLOCK)
+        return -(-(len(rows.y) + (self.block - 1) * (self.phase(belief) is not None)) // self.block)
 
     def _block_runner(self, key: Array) -> Callable[[Population, NumberedRows], PyTree]:
         @jax.jit  # traced once, however often it is used
@@ -317,7 +321,7 @@ class ParticleFilter(Engine):
         last = jnp.where(length > 0, rows.y[length - 1], belief.last)
         end = end._replace(history=as_stored(end.history))
         after = belief.replace(**end._asdict(), row=belief.row + length, last=last)
-        if self.novelty is None:
+        if self.novelty is None or belief.novelty is None:
             return after, estimate
         extras = dict(estimate.extras or {})
         now, extras["novelty"] = self.novelty.run(belief.novelty, extras["novelty"], length, smooth)
@@ -328,13 +332,13 @@ class ParticleFilter(Engine):
         # the least difference into one of Monte Carlo size.
         rows = jax.tree.map(lambda x: x[None], row)
         block = NumberedRows(row, belief.last, belief.row, belief.row == 0, jnp.array(True))
-        block = jax.tree.map(lambda x: jnp.broadcast_to(x, (BLOCK, *x.shape)), block)
+        block = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.block, *x.shape)), block)
         inputs = jax.vmap(self._inputs)(jax.lax.optimization_barrier(block))
         inputs = jax.tree.map(lambda x: x[0], jax.lax.optimization_barrier(inputs))
         end, outputs = self.advance(
             _population(belief), (inputs, self._draws(belief.key, belief.row))
         )
-        end = self.end_block(end, end, (belief.row + 1) % BLOCK == 0)
+        end = self.end_block(end, end, (belief.row + 1) % self.block == 0)
         estimate = jax.tree.map(lambda x: x[None], self._estimate(inputs, *outputs))
         after, estimate = self._finish(belief, end, rows, jnp.int32(1), estimate)
         return after, jax.tree.map(lambda x: x[0], estimate)
@@ -354,7 +358,9 @@ class ParticleFilter(Engine):
 
     def smooth(self, belief: Particles, rows: Rows, length: Length) -> tuple[Particles, Estimate]:
         start, run = _population(belief), self._block_runner(belief.key)
-        segments, size = smoothing.segment_sizes(start, self._count_blocks(belief, rows), BLOCK)
+        segments, size = smoothing.segment_sizes(
+            start, self._count_blocks(belief, rows), self.block
+        )
         blocks = self._blocks(belief, rows, length, None, segments * size)
         end, estimate, (probs, latent) = smoothing.smooth(
             run, start, blocks, blocks.real, segments, self.system.rotation
@@ -430,7 +436,7 @@ def _score(log_density: Array) -> Array:
     return jnp.zeros_like(log_density)
 
 
-_score.defjvp(lambda primals, tangents: (_score(*primals), *tangents))
+_score.defjvp(lambda primals, tangents: (_score(*primals), tangents[0]))
 
 
 def _normalised(log_mass: Array) -> tuple[Array, Float[Array, ""]]:

@@ -13,7 +13,7 @@ from jaxhmm.backend.numerics import einsum, float_dtype, is_traced, matmul
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.parameters import Block, parameter
 from jaxhmm.inference.particle import regression
-from jaxhmm.inference.particle.features import features, library, make_basis
+from jaxhmm.inference.particle.features import AnyArray, features, library, make_basis
 from jaxhmm.inference.particle.regression import Student
 
 BLOCKS_PER_MAP = 8
@@ -178,7 +178,9 @@ class GaussianProcesses(Block):
         return Map.of(jax.vmap(make_basis)(self.frequencies, self.length_scale), weights)
 
 
-def fingerprint(length_scale: Array, prior_variance: Array, frequencies: Array) -> Array:
+def fingerprint(
+    length_scale: AnyArray, prior_variance: AnyArray, frequencies: AnyArray
+) -> AnyArray:
     """All that a posterior depends on besides its examples, as one row for each map."""
     *bank, waves, latent = frequencies.shape
     parts = [length_scale[..., None], prior_variance, frequencies.reshape(*bank, waves * latent)]

@@ -15,6 +15,7 @@ from jaxhmm.core.model import Generative
 from jaxhmm.core.parameters import check_count, check_shape, parameter, static
 from jaxhmm.inference.particle.channels import Channels
 from jaxhmm.inference.particle.classes import GRID, ClassProcess, ClassSequence, MarkovSequence
+from jaxhmm.inference.particle.features import AnyArray
 from jaxhmm.inference.particle.filtering import ParticleFilter
 from jaxhmm.inference.particle.maps import GaussianProcesses, part
 from jaxhmm.inference.particle.novelty import Novelty
@@ -182,7 +183,7 @@ class SwitchingGP(Generative):
 
 def _chain(
     chain: ClassProcess | MarkovChain,
-    initial: ArrayLike | list[float] | None,
+    initial: AnyArray,
     prior: tuple | None,
     method: str | None,
 ) -> ClassProcess | MarkovChain:

@@ -7,6 +7,7 @@ changes no class probability.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +42,8 @@ class Novelty(Block):
         persistence: The probability that it goes on for another row.
     """
 
-    onset: Float[Array, ""] = parameter(fraction, trainable=False, default=0.001)
-    persistence: Float[Array, ""] = parameter(fraction, trainable=False, default=0.9)
+    onset: Float[Any, ""] = parameter(fraction, trainable=False, default=0.001)
+    persistence: Float[Any, ""] = parameter(fraction, trainable=False, default=0.9)
 
     def stationary(self) -> Float[Array, ""]:
         """The probability before any row."""

@@ -73,6 +73,10 @@ class OnlineFilter(ParticleFilter):
             streams.learn(observation, emitted, value[:, None], complete, entry),
         )
 
+    @property
+    def block(self) -> int:
+        return DELAY
+
     def phase(self, belief: Particles) -> Array:
         return belief.row % DELAY
 
@@ -102,7 +106,7 @@ class OnlineFilter(ParticleFilter):
     def learnt_system(self, belief: Particles) -> System:
         """The posteriors of the heaviest particle stand for all of them."""
         best = jnp.argmax(belief.log_weight)
-        dynamics, observation = (streams.weights_of(bank, best) for bank in belief.streams)
+        dynamics, observation = (streams.weights_of(bank, best) for bank in belief.streams or ())
         observation = jax.tree.map(lambda x: x[0], observation)
         return self.system._replace(
             dynamics=Map.of(self.system.dynamics.basis, dynamics),

@@ -87,7 +87,12 @@ def count(function, *arguments, forced=True):
         jax.eval_shape(lambda *given: given, *arguments),
     )
     with platform.as_accelerator(forced):
-        compiled = jax.jit(function).lower(*shapes).compile({"xla_gpu_autotune_level": 0})
+        # Without its arguments, a program would be compiled for the default device.
+        compiled = (
+            jax.jit(function, keep_unused=True)
+            .lower(*shapes)
+            .compile({"xla_gpu_autotune_level": 0})
+        )
     found = count_text(compiled.as_text())
     found.temporary = compiled.memory_analysis().temp_size_in_bytes
     return found

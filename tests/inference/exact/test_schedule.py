@@ -21,7 +21,7 @@ CHAINS = {
     "periodic": ([[0, 1, 0], [0, 0, 1], [1, 0, 0]], 0.02),
     "almost zeros": ([[1, 1e-30, 1e-30], [1e-30, 1, 1e-30], [1e-30, 1e-30, 1]], 1.0),
 }
-# With the chain traced, even one that never forgets is cut into chunks.
+# With the chain traced, the schedule cannot tell beforehand whether it forgets.
 SMOOTH_TRACED = jax.jit(lambda model, y: model.smooth(y))
 
 
@@ -135,6 +135,15 @@ def test_float32_keeps_its_precision_over_a_million_rows():
     result = model.smooth(y)
     assert_allclose(result.log_likelihood, stats.norm.logpdf(y.astype(float)).sum(), rtol=3e-7)
     assert_allclose(np.asarray(result.probs)[:, 0], 1 / 3, atol=5e-6)
+
+
+def test_a_chain_that_never_forgets_keeps_float32s_precision_over_a_million_rows():
+    y = np.random.default_rng(0).normal(size=1_000_000).astype(np.float32)
+    # Regimes 0 and 1 are alike and never left, so their odds stay as they began.
+    model = jh.HMM(jh.MarkovChain(np.eye(3), [0.2, 0.6, 0.2]), jh.Gaussian([0, 0, 1], 1))
+    expected = stats.norm.logpdf(y.astype(float)).sum() + np.log(0.8)
+    assert_allclose(model.log_likelihood(jax.device_put(y)), expected, rtol=1e-6)
+    assert_allclose(np.asarray(model.filter(y).probs)[1000:, 0], 0.25, atol=1e-3)
 
 
 def test_a_batch_of_models_pairs_with_a_batch_or_shares_one_series():

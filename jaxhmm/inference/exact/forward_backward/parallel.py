@@ -11,7 +11,7 @@ All of this is for one series.
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ from jaxhmm.inference.exact.forward_backward.evidence import (
     log_table_of,
     log_transitions_of,
 )
-from jaxhmm.inference.exact.forward_backward.groups import Grouping
+from jaxhmm.inference.exact.forward_backward.groups import LEAF, Grouping
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, peak_of
 
 # A group's transitions cost as much as this many messages; with more states, chunks rerun instead.
@@ -40,8 +40,8 @@ Message = Any
 
 def run(
     semiring: LogSemiring, wanted: frozenset[str], grouping: Grouping, problem: Problem
-) -> dict[str, Array]:
-    """The `wanted` results. Those that have rows may have some padding after the last."""
+) -> dict[str, Any]:
+    """The `wanted` results, which `in_order` must then finish."""
     graph, (length, _), covariates = semiring.graph, problem.rows.y.shape, problem.rows.covariates
     size = min(grouping.leaf, length)
     padded = -(-length // size) * size
@@ -72,17 +72,31 @@ def run(
     def path() -> Array:
         return paths.best(graph, ordered(filtered).T, log_transitions, problem.length)
 
-    def plain(messages: Any) -> Array:
-        return ordered(jax.tree.map(semiring.plain, messages))
+    def plain(messages: Any) -> Any:
+        return jax.tree.map(semiring.plain, messages)
 
-    def exact_terms() -> Array:
-        blank = grouping.split(outputs.is_blank(table), size)
-        return ordered(grouping.each(lambda *row: (outputs.zero_where(*row),), blank, terms)[0])
+    def of_regimes(messages: Any) -> Any:
+        return messages if grouping.separate else outputs.to_regimes(graph, ordered(messages))
+
+    def exact_terms() -> Any:
+        # Row 0's evidence holds its prior, so only the table can tell.
+        opens_blank = (jnp.arange(level.groups) == 0) & outputs.is_blank(table[:, 0])
+
+        def step(_: None, number: Array, item: tuple[_EncodedRow, Array]) -> tuple[None, tuple]:
+            row, term = item
+            blank = reduce(
+                jnp.logical_and, (e == semiring.one for e in row.evidence), row.offset == 0
+            )
+            return None, (outputs.zero_where(blank | (opens_blank & (number == 0)), term),)
+
+        pairs = grouping.each(lambda *pair: (pair,), level.rows, terms)[0]
+        return grouping.scan(step, None, pairs)[1][0]
 
     results = {
         "total": lambda: level.total,
-        "terms": exact_terms,
-        "filtered": lambda: outputs.to_regimes(graph, plain(filtered)),
+        "terms": lambda: exact_terms() if grouping.separate else ordered(exact_terms()),
+        "filtered": lambda: of_regimes(plain(filtered)),
+        "smoothed": lambda: of_regimes(plain(level.smoothed[0])),
         "log_states": lambda: ordered(jax.tree.map(semiring.log, filtered)),
         "final": final,
         "path": path,
@@ -92,7 +106,7 @@ def run(
         smoothed, revisions = level.smoothed
         block = outputs.SmoothedBlock(
             semiring,
-            *(a[..., None] for a in (ordered(filtered), plain(smoothed), ordered(revisions))),
+            *(a[..., None] for a in map(ordered, (filtered, plain(smoothed), revisions))),
             jnp.moveaxis(transitions, -1, 0)[..., None],
             problem.length[None] - 1,
         ).results(problem.emission.memory)
@@ -100,15 +114,33 @@ def run(
     return found
 
 
+def in_order(found: dict[str, Any], grouping: Grouping, length: int) -> dict[str, Array]:
+    """The results of `run` as arrays, without padding. This is a step of its own so that it can
+    follow a `cond`, whose results are always stored, and fuse with what comes after."""
+
+    def of_rows(rows: Any) -> Array:
+        return (grouping.joined(rows, 0) if isinstance(rows, list) else rows)[:length]
+
+    return {
+        name: of_rows(each) if name in outputs.ROW_BY_ROW else each for name, each in found.items()
+    }
+
+
 class _Row(NamedTuple):
     """Rows of any level, along the last axis."""
 
     logs: Message  # of the evidence given the state, less `offset`
-    offset: Float[Array, " rows"] | None
+    offset: Any  # (rows,), or `None` for zeros
     transitions: Any  # out of the row
 
-    def evidence(self, semiring: LogSemiring) -> Message:
-        return jax.tree.map(semiring.encode, self.logs)
+    def encoded(self, semiring: LogSemiring) -> "_EncodedRow":
+        return _EncodedRow(jax.tree.map(semiring.encode, self.logs), *self[1:])
+
+
+class _EncodedRow(NamedTuple):
+    evidence: Message  # in the semiring
+    offset: Any
+    transitions: Any
 
 
 def _shifted(row: _Row) -> _Row:
@@ -118,11 +150,11 @@ def _shifted(row: _Row) -> _Row:
     return _Row(logs, peak if row.offset is None else row.offset + peak, row.transitions)
 
 
-def _followed(steps: Any, semiring: LogSemiring, first: _Row, second: _Row) -> _Row:
+def _followed(steps: Any, semiring: LogSemiring, first: _Row, second: _EncodedRow) -> _Row:
     """Two rows as one: the filter's step over the second, from each state of the first."""
 
     def from_state(log: Array, prior: Message) -> tuple[Array, Message]:
-        filtered, norm = steps.absorb(prior, second.evidence(semiring))
+        filtered, norm = steps.absorb(prior, second.evidence)
         return log + semiring.log(norm), steps.push(filtered, second.transitions)
 
     logs, transitions = jax.vmap(from_state)(first.logs, first.transitions)
@@ -185,15 +217,23 @@ class _Level:
         self.shared = grouping.matrix(rows.transitions) if rows.transitions.shape[-1] == 1 else None
         own = grouping.matrix(rows.transitions) if self.shared is None else None
 
-        self.rows = grouping.split(rows._replace(transitions=own), size, _shifted)
+        self.rows = grouping.split(
+            rows._replace(transitions=None), size, lambda row: _shifted(row).encoded(semiring)
+        )
+        if own is not None:
+            # Only slices, which are not worth storing.
+            each = grouping._replace(separate=False).split(own, size)
+            self.rows = grouping.each(
+                lambda row, own: (row._replace(transitions=own),), self.rows, each
+            )[0]
 
-    def _whole(self, row: _Row) -> _Row:
+    def _whole(self, row: _EncodedRow) -> _EncodedRow:
         return row if self.shared is None else row._replace(transitions=self.shared)
 
     def _scan(self, step: Callable, carry: Any, first: int = 0, reverse: bool = False) -> Any:
         """`step(carry, number, row)` over the rows from `first`."""
 
-        def advance(carry: Any, number: Array, row: _Row) -> Any:
+        def advance(carry: Any, number: Array, row: _EncodedRow) -> Any:
             return step(carry, number, self._whole(row))
 
         return self.grouping.scan(advance, carry, self.rows, first, reverse)
@@ -203,10 +243,14 @@ class _Level:
         """The next level, in which each of these groups is one row."""
         semiring, states = self.semiring, self.semiring.graph.states
 
-        def step(carry: _Row, number: Array, row: _Row) -> tuple[_Row, None]:
-            return select(
-                number <= self.last, _followed(self.steps, semiring, carry, row), carry
-            ), None
+        def step(carry: _Row, number: Array, row: _EncodedRow) -> tuple[_Row, tuple | None]:
+            after, real = _followed(self.steps, semiring, carry, row), number <= self.last
+            if self.size <= LEAF:
+                return select(real, after, carry), None
+            # Running sums over a long group would lose digits, so they are added up afterwards.
+            after = _shifted(after)
+            kept = select(real, after._replace(offset=carry.offset), carry)
+            return kept, (jnp.where(real, after.offset, 0),)
 
         first = self._whole(self.grouping.row(self.rows, 0))
         matrix = jnp.asarray(first.transitions)
@@ -215,22 +259,22 @@ class _Level:
             matrix = jax.vmap(semiring.push, (0, None))(certain.astype(matrix.dtype), matrix)
         matrix = jnp.broadcast_to(matrix, (states, states, self.groups))
         matrix = jax.vmap(self.grouping.message)(matrix)
-        start = _Row(jnp.zeros((states, self.groups), first.offset.dtype), first.offset, matrix)
-        logs, offset, matrix = self.grouping.stored(self._scan(step, start, 1)[0])
-        logs = jax.tree.map(jnp.add, first.logs, self.grouping.message(logs))
+        zeros = jnp.zeros((states, self.groups), first.offset.dtype)
+        last, terms = self._scan(step, _Row(zeros, zeros[0], matrix), 1)
+        logs, offset, matrix = self.grouping.stored(last)
+        offset += first.offset + (terms[0].sum(0) if terms else 0)
+        logs = jax.tree.map(
+            lambda own, later: semiring.log(own) + later,
+            first.evidence,
+            self.grouping.message(logs),
+        )
         rows = _Row(logs, offset, jax.vmap(jnp.asarray)(matrix))
         dense = dataclasses.replace(semiring, graph=Paths(states, 0))
         count = -(-self.count // self.size)
         if 1 < self.groups <= self.grouping.doubled:
             return _Doubled(dense, rows, count, self.smooths)
-        return _Level(
-            dense,
-            self.grouping,
-            min(self.grouping.branching, self.groups),
-            rows,
-            count,
-            self.smooths,
-        )
+        size = min(self.grouping.branching, self.groups)
+        return _Level(dense, self.grouping, size, rows, count, self.smooths)
 
     @cached_property
     def total(self) -> Float[Array, ""]:
@@ -254,8 +298,8 @@ class _Level:
     def forward(self) -> tuple[Any, Any, Any]:
         """Each row's predicted and filtered distribution, and its term of the log-likelihood."""
 
-        def step(prior: Any, _: Array, row: _Row) -> Any:
-            filtered, norm = self.steps.absorb(prior, row.evidence(self.semiring))
+        def step(prior: Any, _: Array, row: _EncodedRow) -> Any:
+            filtered, norm = self.steps.absorb(prior, row.evidence)
             term = self.semiring.log(norm) + row.offset
             return self.steps.push(filtered, row.transitions), (prior, filtered, term)
 
@@ -265,10 +309,10 @@ class _Level:
     def backward(self) -> tuple[Any, Any]:
         """The probability of the rows after each row, given the next state and given its own."""
 
-        def step(later: Any, number: Array, row: _Row) -> Any:
+        def step(later: Any, number: Array, row: _EncodedRow) -> Any:
             unless_last = partial(jnp.where, number >= self.last, self.semiring.one)
             ahead = jax.tree.map(unless_last, self.steps.pull(later, row.transitions))
-            return self.steps.absorb(ahead, row.evidence(self.semiring))[0], (later, ahead)
+            return self.steps.absorb(ahead, row.evidence)[0], (later, ahead)
 
         later = self.above.laters() if self.groups > 1 else self.uninformed
         return self._scan(step, later, reverse=True)[1]
@@ -302,7 +346,9 @@ class _Doubled:
                 for at in item[:2]
             )
             return select(
-                item[2], _shifted(_followed(semiring, semiring, first, second)), rows
+                item[2],
+                _shifted(_followed(semiring, semiring, first, second.encoded(semiring))),
+                rows,
             ), None
 
         reach = 2 ** np.arange((self.length - 1).bit_length(), dtype=np.int32)[:, None]
@@ -321,7 +367,7 @@ class _Doubled:
     def priors(self) -> Message:
         semiring = self.semiring
         before = jax.tree.map(lambda array: array[..., : self.length - 1], self.rows)
-        filtered = semiring.absorb(before.evidence(semiring), semiring.one)[0]
+        filtered = semiring.absorb(before.encoded(semiring).evidence, semiring.one)[0]
         after = semiring.push(filtered, before.transitions)
         return jnp.pad(after, ((0, 0), (1, 0)), constant_values=semiring.one)
 

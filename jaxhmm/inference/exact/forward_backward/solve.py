@@ -236,7 +236,7 @@ class _Batch(NamedTuple):
             return self.each(one, problem)
 
         found, length = self._in_safe_semiring(problem, run), problem.rows.y.shape[1]
-        found |= {name: found[name][:, :length] for name in outputs.ROW_BY_ROW & found.keys()}
+        found = jax.vmap(partial(parallel.in_order, grouping=grouping, length=length))(found)
         return self._finished(problem, found)
 
     def _in_tiles(self, problem: Problem, layout: Layout, hints: bool) -> Any:

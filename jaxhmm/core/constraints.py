@@ -29,8 +29,7 @@ class Constraint:
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of the free coordinates, in a fit
     is_logarithmic = False  # whether a step of 1 in a free coordinate is large, in any units
     is_probability = False
-    # An earlier field of the same block. A fit's coordinate is then that of the two fields' sum.
-    added_to: str | None = None
+    rank = 0  # in a fit, its coordinates may depend on the block's fields of a lower rank
 
     def check(self, name: str, value: np.ndarray) -> None:
         if not np.isfinite(value).all():
@@ -57,6 +56,10 @@ class Constraint:
     def decoupled(self) -> "Constraint":
         """The same set, in the coordinates that suit a fit, which knows the data's units."""
         return self
+
+    def among(self, fields: dict[str, Array]) -> "Constraint":
+        """`decoupled`, given the values of the block's fields, for a set that depends on them."""
+        return self.decoupled()
 
 
 class Angle(Constraint):

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum
-from jaxhmm.core.constraints import LOWEST_LOG, simplex
+from jaxhmm.core.constraints import LOWEST_LOG, Constraint, simplex
 from jaxhmm.core.parameters import Block
 from jaxhmm.core.unconstrained import Masks, Parameter, parameters_of, with_parameters, within
 from jaxhmm.inputs.series import Names
@@ -290,25 +290,22 @@ def free_of(block: Any) -> Free:
     """A block's trainable parameters in the coordinates of a fit."""
     found = trainable(block)
     values = {path: item.value for path, item in found.items()}
-    for path, item in found.items():
-        if item.constraint.added_to:
-            values[path] += values[_partner(path, item)]
-    return {path: found[path].constraint.decoupled().unconstrain(a) for path, a in values.items()}
+    return {
+        path: _among(path, item, values).unconstrain(item.value) for path, item in found.items()
+    }
 
 
-def _partner(path: str, item: Parameter) -> str:
-    return f"{path[: path.rfind('.') + 1]}{item.constraint.added_to}"
+def _among(path: str, item: Parameter, values: dict[str, Array]) -> Constraint:
+    return item.constraint.among(within(values, path[: path.rfind(".") + 1]))
 
 
 def built(anchor: Any, free: Free, held: Masks | None = None) -> Any:
     """The block at the coordinates `free`. What is `held` keeps its value in `anchor`."""
-    found, values = parameters_of(anchor), dict[str, Array]()
-    for path in filter(free.__contains__, found):
-        item, numbers = found[path], free[path]
-        if item.constraint.added_to:
-            numbers -= values[_partner(path, item)]
-        mask = (held or {}).get(path, np.zeros(numbers.shape, bool))
-        values[path] = item.constraint.decoupled().constrain(numbers, item.value, mask)
+    found = parameters_of(anchor)
+    values = {path: item.value for path, item in found.items()}
+    for path in sorted(free, key=lambda path: found[path].constraint.rank):
+        mask = (held or {}).get(path, np.zeros(free[path].shape, bool))
+        values[path] = _among(path, found[path], values).constrain(free[path], values[path], mask)
     return with_parameters(anchor, values)
 
 

@@ -13,19 +13,22 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxhmm.core.constraints import Constraint, Fraction, positive
+from jaxhmm.emissions.recursive.innovations import Innovations
+
+Map = Callable[[Array], Array]
 
 
 class Bounded(Constraint):
-    """A fit's coordinate: the value itself, or a function of it that is its own inverse."""
+    """A fit's coordinate: `forward` of the value, by default the value itself."""
 
-    def __init__(self, involution: Callable[[Array], Array] = jnp.positive) -> None:
-        self.involution = involution
+    def __init__(self, forward: Map = jnp.positive, inverse: Map = jnp.positive) -> None:
+        self.forward, self.inverse = forward, inverse
 
     def unconstrain(self, value: Array) -> Array:
-        return self.involution(value)
+        return self.forward(value)
 
     def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
-        return jnp.where(held, anchor, self.involution(free))
+        return jnp.where(held, anchor, self.inverse(free))
 
 
 class Coefficient(Fraction):
@@ -43,7 +46,24 @@ class Leverage(Constraint):
     """It may be negative, as long as its sum with `alpha` is not."""
 
     role = "scale"
-    added_to = "alpha"
+    rank = 1
+
+    def among(self, fields: dict[str, Array]) -> Constraint:
+        alpha = fields["alpha"]
+        return Bounded(lambda gamma: gamma + alpha, lambda both: both - alpha)
+
+
+class Memory(Coefficient):
+    """`beta`. Its coordinate is minus the log of the share that it leaves of the room below a
+    persistence of 1, so that every point of a fit is stationary."""
+
+    rank = 2
+
+    def among(self, fields: dict[str, Array]) -> Constraint:
+        room = 1 - fields["alpha"]
+        if "gamma" in fields:
+            room -= fields["gamma"] * Innovations(fields.get("dof"), fields.get("skew")).downside()
+        return Bounded(lambda beta: -jnp.log1p(-beta / room), lambda free: -room * jnp.expm1(-free))
 
 
 class DegreesOfFreedom(Constraint):
@@ -70,7 +90,7 @@ class DegreesOfFreedom(Constraint):
         return low + 2, high + 2
 
     def decoupled(self) -> Constraint:
-        return Bounded(jnp.reciprocal)
+        return Bounded(jnp.reciprocal, jnp.reciprocal)
 
 
 class Skew(Constraint):

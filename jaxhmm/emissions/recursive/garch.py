@@ -25,14 +25,23 @@ from jaxhmm.emissions.base import (
 )
 from jaxhmm.emissions.recursive import recurrence
 from jaxhmm.emissions.recursive.base import RecursiveEmission
-from jaxhmm.emissions.recursive.coefficients import Coefficient, DegreesOfFreedom, Leverage, Skew
+from jaxhmm.emissions.recursive.coefficients import (
+    Coefficient,
+    DegreesOfFreedom,
+    Leverage,
+    Memory,
+    Skew,
+)
 from jaxhmm.emissions.recursive.innovations import Each, Innovations, Rowwise, ScaledInnovations
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.units import Units
 
 FIRST_DOF, FEWEST_DOF, MOST_DOF, MOST_SKEW = 8.0, 2.05, 500.0, 0.99
-MOST_PERSISTENCE = 1 - 2e-6  # which float32 still tells from 1
+# In a fit, a shock's weight is at most the first, and `beta` leaves at least the second's share of
+# what remains below 1. So float32 still tells the persistence from 1.
+MOST_NEWS, LEAST_ROOM = 0.98, 1e-4
+MOST_PERSISTENCE = 1 - (1 - MOST_NEWS) * LEAST_ROOM
 # The imaginary rows that draw each regime towards the one-regime fit, where estimates run off.
 WEAK_STRENGTH = 30.0
 
@@ -75,7 +84,7 @@ class Garch(RecursiveEmission):
 
     omega: Any = parameter(positive)
     alpha: Any = parameter(Coefficient())
-    beta: Any = parameter(Coefficient())
+    beta: Any = parameter(Memory())
     gamma: Any = parameter(Leverage(), default=None)
     mean: Any = parameter(default=None)
     dof: Any = parameter(DegreesOfFreedom(), default=None)
@@ -339,31 +348,39 @@ class Garch(RecursiveEmission):
         lowest = jnp.log(context.floor)
         found = {
             "omega": (lowest if self.omega.ndim == 2 else lowest[0], math.inf),
-            "alpha": (0.0, MOST_PERSISTENCE),
-            "beta": (0.0, MOST_PERSISTENCE),
-            "gamma": (0.0, 2.0),
+            "alpha": (0.0, MOST_NEWS),
+            "beta": (0.0, -math.log(LEAST_ROOM)),
+            "gamma": (0.0, MOST_NEWS),
             "mean": (-math.inf, math.inf),
             "dof": (1 / MOST_DOF, 1 / FEWEST_DOF),
             "skew": (-MOST_SKEW, MOST_SKEW),
         }
+        self._check_coordinates(context)
         if self.gamma is not None:
-            self._check_leverage(context)
             least = jnp.where(context.is_held("gamma", self.gamma), -self.gamma, 0)
-            found["alpha"] = jnp.maximum(least, 0), MOST_PERSISTENCE
+            found["alpha"] = jnp.maximum(least, 0), MOST_NEWS
         return {name: found[name] for name in trainable(self)}
 
-    def _check_leverage(self, context: FitContext) -> None:
-        """A fit moves `alpha + gamma`, which the regimes share only if they share both."""
-        if self.alpha.shape != self.gamma.shape:
-            raise ValueError("To be fitted, `alpha` and `gamma` must have the same shape.")
-        alpha, gamma = (context.is_shared(name, self.alpha) for name in ("alpha", "gamma"))
-        if (gamma & ~alpha & ~context.is_held("alpha", self.alpha)).any():
-            raise InputError(
-                Option("switching"),
-                " names `alpha` but not `gamma`; name both, or give `gamma` to ",
-                Option("tied"),
-                ".",
-            )
+    def _check_coordinates(self, context: FitContext) -> None:
+        """Those of `gamma` and `beta` depend on other fields, so are shared only with them."""
+        joint = ["alpha", "gamma", *["skew", "dof"] * (self.skew is not None)]
+        joint = (
+            [name for name in joint if name in trainable(self)]
+            if self.gamma is not None
+            else ["alpha"]
+        )
+        if any(getattr(self, name).shape != self.beta.shape for name in joint):
+            raise ValueError(f"To be fitted, {', '.join(joint)} and beta must have one shape.")
+        for name, others in (("gamma", ["alpha"]), ("beta", joint)):
+            shared = context.is_shared(name, self.beta)
+            for other in others:
+                if (shared & ~context.is_shared(other, self.beta)).any():
+                    raise InputError(
+                        Option("switching"),
+                        f" shares `{name}` but not `{other}`; to share it alone, give it to ",
+                        Option("tied"),
+                        ".",
+                    )
 
     def _least_scale(self) -> Each:
         """The squared scale of the noise after a long run of no shocks."""
@@ -401,18 +418,6 @@ class Garch(RecursiveEmission):
     def sort_keys(self) -> tuple[Array, Array, Array]:
         mean = self._each("mean")[:, 0]
         return mean, mean, self.initial_state()[:, 0]
-
-    def storable(self, dtype: np.dtype) -> Self:
-        """Rounding must make neither `alpha + gamma` negative nor the persistence 1."""
-        gamma = 0 if self.gamma is None else self.gamma
-        if (
-            self.skew is not None
-            or len({np.shape(a) for a in (self.omega, self.alpha, self.beta)}) > 1
-        ):
-            return self
-        persistence = self.alpha + gamma / 2 + self.beta
-        lower = np.maximum(persistence - MOST_PERSISTENCE, 0) * (persistence < 1)
-        return self.replace(beta=np.maximum(self.beta - lower, 0))
 
 
 def _reduced(values: Each, like: Array, reduction: Any) -> Array:

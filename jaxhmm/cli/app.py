@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from jaxhmm import __version__
 from jaxhmm.cli.options import (
+    BayesOptions,
     DataPath,
     DurationOptions,
     FigurePath,
@@ -13,10 +14,12 @@ from jaxhmm.cli.options import (
     InputOptions,
     KernelOptions,
     LabelColumn,
+    Levels,
     ModelPath,
     NewRows,
     ParticleOptions,
     Seed,
+    Shortfall,
     SourceOptions,
     TablePath,
 )
@@ -64,6 +67,11 @@ def fit(
     ordinal: Annotated[bool, Flag("Allow transitions between neighbouring classes only.")] = False,
     inputs: InputOptions,
     shape: HMMOptions,
+    criterion: Annotated[
+        Literal["bic", "aic", "cv"] | None,
+        Flag("What picks from a range; cv is the likelihood of held-out rows. Default: bic."),
+    ] = None,
+    sampling: BayesOptions,
     durations: DurationOptions,
     kernel: KernelOptions,
     particle: ParticleOptions,
@@ -76,11 +84,15 @@ def fit(
       jaxhmm fit rates.csv -o rates.model --regimes 2-4 --order 1
       jaxhmm fit prices.xlsx -o close.model --columns Close --transform log-return
       jaxhmm fit sensors.csv -o room.model --labels label --sequence day
+      jaxhmm fit elk.csv -o elk.model --family step=gamma,angle=vonmises --covariates water
+      jaxhmm fit rates.csv -o rates.model --regimes auto
       jaxhmm fit longer.csv -o new.model --start rates.model
     """
     from jaxhmm.cli.commands import fit as fitting
 
-    method = fitting.FitRequest(engine, shape, durations, kernel, particle, ordinal, seed)
+    method = fitting.FitRequest(
+        engine, shape, sampling, durations, kernel, particle, criterion, ordinal, seed
+    )
     fitting.run(data, output, plot, source, inputs, labels, classes, method)
 
 
@@ -149,7 +161,9 @@ def forecast(
     horizon: Annotated[int, Flag("How many rows ahead.", "H", most=100_000)],
     output: TablePath = None,
     plot: FigurePath = None,
-    quantiles: Annotated[str, Flag("Levels, or none. Default: 0.05,0.95.", "A,B")] = "0.05,0.95",
+    quantiles: Levels = None,
+    shortfall: Shortfall = False,
+    cumulative: Annotated[bool, Flag("Forecast the running sums of the rows ahead.")] = False,
     future: Annotated[
         Path | None, Flag("The coming rows of any exog and covariates.", "FILE")
     ] = None,
@@ -167,10 +181,10 @@ def forecast(
       jaxhmm forecast rates.model --state rates.state --horizon 8
     """
     from jaxhmm.cli.commands import forecast as forecasting
+    from jaxhmm.cli.commands.predictive import Summaries
 
-    forecasting.run(
-        model, data, horizon, output, plot, quantiles, future, state, rows, source, seed
-    )
+    wanted = Summaries.of(quantiles, shortfall, cumulative)
+    forecasting.run(model, data, horizon, output, plot, wanted, future, state, rows, source, seed)
 
 
 def score(
@@ -203,6 +217,8 @@ def backtest(
     ] = None,
     refit_every: Annotated[int, Flag("Rows between fits. Default: 20.", "N")] = 20,
     window: Annotated[int | None, Flag("Fit on only this many latest rows.", "N")] = None,
+    quantiles: Levels = None,
+    shortfall: Shortfall = False,
     source: SourceOptions,
     inputs: InputOptions,
     shape: HMMOptions,
@@ -210,10 +226,13 @@ def backtest(
 ) -> None:
     """Refit as time passes, so that not even the parameters see a later row.
 
-    Example:
+    Examples:
       jaxhmm backtest gdp.csv --transform log-return --min-train 80 --refit-every 4
+      jaxhmm backtest returns.csv --volatility gjr --quantiles 0.01,0.05 -o risk.csv
     """
     from jaxhmm.cli.commands import backtest as backtesting
+    from jaxhmm.cli.commands.predictive import Summaries
 
+    wanted = Summaries.of(quantiles, shortfall)
     schedule = {"min_train": min_train, "refit_every": refit_every, "window": window}
-    backtesting.run(data, output, plot, schedule, source, inputs, shape, seed)
+    backtesting.run(data, output, plot, schedule, wanted, source, inputs, shape, seed)

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from jaxhmm.cli.parsing import Flag
+from jaxhmm.emissions.registry import family_names
 
 _column = partial(Flag, panel="columns (found from the file unless given)")
 _file = partial(Flag, panel="reading the file")
 _hmm = partial(Flag, panel="the hmm engine, and the kernel engine's emission")
+_bayes = partial(Flag, panel="drawing from the posterior, with the hmm engine")
 _kernel = partial(Flag, panel="the kernel engine")
 _gp = partial(Flag, panel="the gp engine")
 
@@ -27,6 +29,8 @@ NewRows = Annotated[
     Literal["new", "all"] | None,
     Flag("With --state and no dates: every row is new, or the file has all rows so far."),
 ]
+Levels = Annotated[str | None, Flag("Levels, or none. Default: 0.05,0.95.", "A,B")]
+Shortfall = Annotated[bool, Flag("Also give the mean below each quantile.")]
 Seed = Annotated[int | None, Flag("Seed for random numbers.", "N", least=0, most=2**32 - 1)]
 
 
@@ -74,12 +78,19 @@ class HMMOptions:
     """Arguments of `fit_hmm`. What is left at None takes the library's default."""
 
     regimes: Annotated[
-        str | None, Flag("How many; `fit` picks from a range like 2-4 by BIC. Default: 2.", "K")
+        str | None, Flag("How many; `fit` also takes a range like 2-4, or auto. Default: 2.", "K")
     ] = None
     order: Annotated[str | None, _hmm("How many lags, or a range. Default: 0.", "P")] = None
     family: Annotated[
-        Literal["gaussian", "student", "poisson", "categorical", "mixture"] | None,
-        _hmm("The distribution of a row. Default: gaussian."),
+        str | None,
+        _hmm(
+            f"One of {', '.join(family_names())}; or one for each column, as in "
+            "step=gamma,angle=vonmises. Default: gaussian, or categorical for words.",
+            "NAME",
+        ),
+    ] = None
+    volatility: Annotated[
+        Literal["garch", "gjr"] | None, _hmm("A variance that follows shocks; gjr has leverage.")
     ] = None
     components: Annotated[int | None, _hmm("Of a mixture.", "N")] = None
     form: Annotated[
@@ -101,11 +112,28 @@ class HMMOptions:
         Path | None, _hmm("Refit this model, keeping its columns and numbering.", "MODEL")
     ] = None
     fixed: Annotated[str | None, _hmm("To hold: emission.sd, or emission.mean=0.", "A,B")] = None
+    tied: Annotated[
+        list[str] | None, _hmm("To keep equal: emission.sd[0],emission.sd[1]. Repeatable.", "A,B")
+    ] = None
+    prior: Annotated[
+        float | None, _hmm("Imaginary rows in each regime; 0 for no prior at all.", "STRENGTH")
+    ] = None
+    stickiness: Annotated[float | None, _hmm("Imaginary stays in each regime.", "N")] = None
+    max_iter: Annotated[int | None, _hmm("The most steps of each start. Default: 500.", "N")] = None
+    tol: Annotated[float | None, _hmm("Stop at this gain in log-likelihood.", "GAIN")] = None
 
-    @property
-    def counts_events(self) -> bool:
-        """Whether a column of 0 and 1 is an ordinary signal for this family."""
-        return self.family in ("poisson", "categorical")
+
+@dataclass(frozen=True)
+class BayesOptions:
+    bayes: Annotated[bool, _bayes("Save draws of the parameters. --regimes auto does too.")] = False
+    draws: Annotated[int | None, _bayes("Of each chain. Default: 1000.", "N", most=10**6)] = None
+    warmup: Annotated[
+        int | None, _bayes("Steps before those. Default: 300.", "N", least=0, most=10**6)
+    ] = None
+    chains: Annotated[int | None, _bayes("Default: 4.", "N", most=256)] = None
+    max_regimes: Annotated[
+        int | None, _bayes("For --regimes auto. Default: 20.", "K", least=2, most=1000)
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -139,15 +167,15 @@ class ParticleOptions:
 
 
 # The library's names for options, where they differ.
-ARGUMENTS = {
-    name: f"n_{name}" for name in ("regimes", "starts", "components", "particles", "features")
-}
+_COUNTED = ("regimes", "starts", "components", "particles", "features", "draws", "warmup", "chains")
+ARGUMENTS = {name: f"n_{name}" for name in _COUNTED}
 ARGUMENTS |= {"each": "pool", "seed": "key"}
-_GROUPS = (InputOptions, HMMOptions, DurationOptions, KernelOptions, ParticleOptions)
+_GROUPS = (InputOptions, HMMOptions, BayesOptions, DurationOptions, KernelOptions, ParticleOptions)
 _NAMES = [field.name for group in _GROUPS for field in fields(group)]
-_NAMES += ["labels", "ordinal", "seed", "horizon", "state", "min_train", "refit_every"]
+_NAMES += ["labels", "ordinal", "criterion", "seed", "horizon", "state", "min_train", "refit_every"]
 FLAGS = {ARGUMENTS.get(name, name): "--" + name.replace("_", "-") for name in _NAMES}
 """The option for each argument that the library's messages may mention."""
+FLAGS["strength"] = "--prior"
 
 
 def given(options: object) -> dict[str, Any]:

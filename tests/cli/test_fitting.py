@@ -6,10 +6,10 @@ question is only what the library is asked, a stand-in records the call.
 
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support.command import jaxhmm, known_model, simulated, succeeds
 
 import jaxhmm as jh
@@ -78,7 +78,11 @@ def test_the_gp_engine_learns_words_and_gives_them_back(frame):
     succeeds(
         "fit data.csv -o m --engine gp --labels truth --latent-dim 1 --features 0 --particles 20"
     )
-    assert (jaxhmm("filter m data.csv").table.regime == frame.truth).mean() > 0.9
+    table = jaxhmm("filter m data.csv --state s").table
+    assert (table.regime == frame.truth).mean() > 0.9
+    expected = jh.load("m").filter(frame[["y", "z"]]).novelty
+    np.testing.assert_allclose(table.novelty, expected, atol=1e-9)
+    assert list(jaxhmm("filter m data.csv --state s").table) == list(table)  # with no rows
 
 
 def test_options_reach_the_library_under_its_names(frame, calls):
@@ -162,18 +166,33 @@ def test_a_model_that_learned_its_labels_is_not_relabelled():
     assert "Accuracy:     0.0" in succeeds("score named.model data.csv --labels truth").out
 
 
-def test_a_backtest_gives_the_library_only_what_each_row_could_know(frame, monkeypatch):
-    def walk_forward(y, min_train, **_):
-        posterior = jax.tree.map(np.array, known_model().filter(y))
-        posterior.probs[:min_train], posterior.log_predictive[:min_train] = np.nan, 0
-        return posterior
-
-    monkeypatch.setitem(vars(jh), "walk_forward", walk_forward)
-    frame.assign(y=np.where(frame.index < 90, frame.y, 50)).to_csv("later.csv", index=False)
-    one, other = (jaxhmm(f"backtest {name}.csv --standardize").table for name in ("data", "later"))
-    assert list(one) == ["date", "regime", "p_0", "p_1", "log_predictive"]
+def test_a_backtest_gives_each_row_only_what_it_could_know(frame):
+    frame.assign(y=np.where(frame.index < 90, frame.y, frame.y + 2)).to_csv(
+        "later.csv", index=False
+    )
+    line = "backtest {}.csv --standardize --refit-every 30"
+    one, other = (jaxhmm(line.format(name)).table for name in ("data", "later"))
+    values = ["mean_y", "sd_y", "q05_y", "q95_y"]
+    assert list(one) == ["date", "regime", "p_0", "p_1", *values, "fitted_at", "log_predictive"]
     assert (one.count()[1:] == 60).all()
-    assert (one[:90].equals(other[:90]), one.equals(other)) == (True, False)
+    assert (one[:90].equals(other[:90]), one[values][:91].equals(other[values][:91])) == (1, 1)
+    assert not one[values].equals(other[values])
+
+
+def test_a_backtest_s_scores_are_those_of_its_table_in_the_file_s_units(frame):
+    options = "--refit-every 30 --quantiles 0.2,0.9 --shortfall"
+    lines = succeeds(f"backtest data.csv -o t.csv --standardize {options}").out.splitlines()
+    table, y = pd.read_csv("t.csv")[60:], frame.y[60:]
+    live = jh.walk_forward(frame.y, 60, 30).forecast
+    np.testing.assert_allclose(table.q20_y, live.quantiles(0.2)[60:, 0], atol=1e-3)
+    assert (table.es20_y < table.q20_y).all()
+    assert lines[0].startswith(f"Log score: {table.log_predictive.mean():.4f}")
+    sides = (0.2, table.q20_y, y < table.q20_y, 0.2), (0.9, table.q90_y, y > table.q90_y, 0.1)
+    for line, (level, quantile, breached, rate) in zip(lines[2:], sides, strict=True):
+        loss, n = np.maximum(level * (y - quantile), (level - 1) * (y - quantile)), breached.sum()
+        ratio = stats.binom.logpmf(n, 60, n / 60) - stats.binom.logpmf(n, 60, rate)
+        expected = [level, loss.mean(), 60, n, 60 * rate, stats.chi2.sf(2 * ratio, 1)]
+        np.testing.assert_allclose(list(map(float, line.split()[1:7])), expected, atol=6e-4)
 
 
 def test_a_code_for_missing_is_pointed_out_and_then_remembered(frame, calls):

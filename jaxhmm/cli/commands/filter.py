@@ -69,7 +69,8 @@ def run(
             else:
                 answers, running.latest = running.advance(data)
         if answers or not precious:
-            publish(data, answers, saved.model.n_regimes, output, figure)
+            blank = [] if answers else running.blank_extras()
+            publish(data, answers, saved.model.n_regimes, output, figure, *blank)
         remember(data.recipe)
     if running.skipped:
         say(f"Skipping {running.skipped:,} row(s) no later than those in {state}.")
@@ -107,7 +108,8 @@ def _follow(
             return
         if answers or not precious:
             write = write or opened.enter_context(csv_writer(output))
-            write(regime_table(data, answers, running.saved.model.n_regimes))
+            blank = [] if answers else running.blank_extras()
+            write(regime_table(data, answers, running.saved.model.n_regimes, *blank))
         running.latest |= bookmarks
 
     try:

@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from jaxhmm.backend.progress import progress
+from jaxhmm.cli.commands.predictive import NumericSignal, Summaries, numeric_signals
 from jaxhmm.cli.commands.results import check_targets, draw, drawing_options, regime_columns
 from jaxhmm.cli.commands.resuming import RunningFilter
 from jaxhmm.cli.dataset.data import FileData, arrange, beside
-from jaxhmm.cli.dataset.loading import DataFile, split_names
+from jaxhmm.cli.dataset.loading import DataFile
 from jaxhmm.cli.dataset.overlap import Novelty
 from jaxhmm.cli.dataset.recipe import Recipe
 from jaxhmm.cli.dataset.roles import adapt
@@ -32,7 +33,7 @@ def run(
     horizon: int,
     output: Path | None,
     figure: Path | None,
-    quantiles: str,
+    wanted: Summaries,
     future: Path | None,
     state: Path | None,
     rows: Novelty,
@@ -40,7 +41,8 @@ def run(
     seed: int | None,
 ) -> None:
     check_targets(output, figure, [model, path, future, state])
-    levels = _levels(quantiles)
+    if wanted.cumulative and figure is not None:
+        raise ValueError("--plot draws rows beside their history: leave out --cumulative.")
     if state is not None:
         state.stat()
         if figure is not None:
@@ -60,39 +62,32 @@ def run(
         running = RunningFilter(saved, seed, before.bookmarks, rows)
         answers, latest = ([], {}) if data is None else running.advance(data)
         for name, bookmark in (before.bookmarks | latest).items():
-            forecast = saved.model_for(name, recipe).forecast(
+            signals = numeric_signals(saved.model_for(name, recipe), recipe)
+            forecast = saved.predictor_for(name, recipe).forecast(
                 state=bookmark.state,
                 horizon=horizon,
                 key=key_from(seed),
                 **_future_inputs(coming, name, bookmark.seen.ticks, horizon),
             )
             index, ahead = _index(name, bookmark, recipe, horizon)
-            tables.append(beside(index, _table(name, bookmark, recipe, forecast, levels)))
+            table = _table(name, bookmark, recipe, forecast, wanted, signals)
+            tables.append(beside(index, table))
             panels.append((forecast, ahead))
     if figure is not None and data is not None:
         from jaxhmm import plot
 
         drawings = []
-        for (series, values, probs, _), (forecast, ahead) in zip(answers, panels, strict=True):
+        for (series, values, probs, *_), (forecast, ahead) in zip(answers, panels, strict=True):
             options = drawing_options(data, series) | {"posterior": probs}
             if ahead is not None:
                 options["future_time"] = ahead.to_numpy()
             drawings.append((plot.forecast, (values, forecast), options))
         draw(figure, drawings)
-    say(f"The forecast is of {listed(map(recipe.units, recipe.signals))}.")
+    sums = "the running sums of " * wanted.cumulative
+    say(f"The forecast is of {sums}{listed(map(recipe.units, recipe.signals))}.")
     if bookmark.axis is not None and any(ahead is None for _, ahead in panels):
         say("The last times show no even step, so the rows ahead have only a number.")
     write_table(pl.concat(tables, how="vertical_relaxed"), output)
-
-
-def _levels(text: str) -> list[float]:
-    try:
-        levels = [] if text == "none" else sorted(set(map(float, split_names(text))))
-        if all(0 < level < 1 for level in levels):
-            return levels
-    except ValueError:
-        pass
-    raise ValueError(f"--quantiles takes levels between 0 and 1, as in 0.05,0.95, not {text!r}.")
 
 
 def _read_future(path: Path | None, recipe: Recipe, source: SourceOptions) -> FileData | None:
@@ -145,26 +140,19 @@ def _index(
 
 
 def _table(
-    name: str, bookmark: Bookmark, recipe: Recipe, forecast: "Forecast", levels: list[float]
+    name: str,
+    bookmark: Bookmark,
+    recipe: Recipe,
+    forecast: "Forecast",
+    wanted: Summaries,
+    signals: list[NumericSignal],
 ) -> pl.DataFrame:
     probs = np.asarray(forecast.probs)
     horizon = len(probs)
     columns = [*regime_columns(probs, recipe.classes), pl.Series("step", np.arange(horizon) + 1)]
-    if forecast.mean is None:
-        return pl.DataFrame(columns)
     scaled = bookmark.past.mean_and_sd(recipe.scales.get(name))
-    centre, scale = scaled if recipe.standardize else (0, 1)
-    summaries = {
-        "mean": centre + scale * np.asarray(forecast.mean),
-        "sd": scale * np.sqrt(np.asarray(forecast.variance)),
-    }
-    if levels:
-        found = centre + scale * np.asarray(forecast.quantiles(levels))
-        summaries |= {f"q{100 * level:02g}": at for level, at in zip(levels, found, strict=True)}
-    suffixes = [""] if recipe.each == "column" else [f"_{signal}" for signal in recipe.signals]
-    for channel, suffix in enumerate(suffixes):
-        if not (recipe.alphabets and recipe.alphabets[channel]):  # words have no mean
-            columns += [
-                pl.Series(kind + suffix, own[:, channel]) for kind, own in summaries.items()
-            ]
-    return pl.DataFrame([*columns, pl.Series("units", [recipe.transform or "level"] * horizon)])
+    columns += wanted.columns(forecast, signals, *(scaled if recipe.standardize else (0, 1)))
+    if forecast.mean is not None:
+        units = "cumulative " * wanted.cumulative + (recipe.transform or "level")
+        columns.append(pl.Series("units", [units] * horizon))
+    return pl.DataFrame(columns)

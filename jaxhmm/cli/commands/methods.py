@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import jaxhmm as jh
-from jaxhmm.cli.commands.shapes import counts, hmm_arguments, n_candidates, with_durations
+from jaxhmm.cli.commands.shapes import AUTO, counts, hmm_arguments, n_candidates, with_durations
 from jaxhmm.cli.commands.training import TrainingData
 from jaxhmm.cli.dataset.saved import key_from, stack
-from jaxhmm.cli.options import DurationOptions, HMMOptions, KernelOptions, ParticleOptions, given
+from jaxhmm.cli.options import (
+    ARGUMENTS,
+    BayesOptions,
+    DurationOptions,
+    HMMOptions,
+    KernelOptions,
+    ParticleOptions,
+    given,
+)
 
 MOST_COMPARED = 40
+KEPT_FOR_DURATIONS = {"switching", "fixed", "tied", "prior", "max_iter", "tol", "key"}
 
 
 def _refuse(engine: str, unused: Iterable[str]) -> None:
@@ -24,28 +33,38 @@ class FitRequest:
 
     engine: str | None
     shape: HMMOptions
+    sampling: BayesOptions
     durations: DurationOptions
     kernel: KernelOptions
     particle: ParticleOptions
+    criterion: str | None = None
     ordinal: bool = False
     seed: int | None = None
 
     @property
     def _groups(self) -> dict[str, list[str]]:
         """The options given that belong to one engine alone."""
-        groups = {"hmm": self.durations, "kernel": self.kernel, "gp": self.particle}
-        return {engine: list(given(group)) for engine, group in groups.items()}
+        groups = {"kernel": [*given(self.kernel)], "gp": [*given(self.particle)]}
+        return {"hmm": [*given(self.sampling), *given(self.durations)]} | groups
 
     @property
     def _implied_engine(self) -> str | None:
-        return self.engine or next((name for name, own in self._groups.items() if own), None)
+        otherwise = "hmm" if self.shape.regimes == AUTO else None
+        return self.engine or next((name for name, own in self._groups.items() if own), otherwise)
 
-    def check(self) -> None:
+    @property
+    def _is_bayesian(self) -> bool:
+        return self.sampling.bayes or (self.shape.regimes == AUTO and self._implied_engine != "gp")
+
+    def check(self, each: bool) -> None:
         """Refuse, before reading anything, options that would otherwise be ignored."""
         engine, candidates = self._implied_engine or "hmm", n_candidates(self.shape)
         _refuse(engine, (o for name, own in self._groups.items() if name != engine for o in own))
         if engine == "gp":
             _refuse(engine, (name for name in given(self.shape) if name != "regimes"))
+        self._check_sampling(engine, candidates, each)
+        if self.criterion and candidates == 1:
+            raise ValueError("--criterion picks from a range, such as --regimes 2-4.")
         if self.durations.cap and not self.durations.durations:
             raise ValueError("--cap goes with --durations.")
         if candidates > 1 and (engine == "gp" or self.shape.start):
@@ -57,8 +76,25 @@ class FitRequest:
                 f"That is {candidates} models to compare; {MOST_COMPARED} is the limit."
             )
 
+    def _check_sampling(self, engine: str, candidates: int, each: bool) -> None:
+        auto, sizes = self.shape.regimes == AUTO, given(self.sampling).keys() - {"bayes"}
+        if self.sampling.max_regimes and not auto:
+            raise ValueError("--max-regimes goes with --regimes auto.")
+        if not self._is_bayesian:
+            if sizes:
+                raise ValueError(f"--{min(sizes)} goes with --bayes or --regimes auto.")
+            return
+        _refuse(engine, ["regimes auto"] * (engine == "kernel"))
+        clashes = {
+            "--each: fit each series by itself": each,
+            "a range: give one number": candidates > 1,
+            "--durations: give --regimes a number": auto and self.durations.durations,
+        }
+        for clash in filter(clashes.get, clashes):
+            raise ValueError(f"{'--regimes auto' if auto else '--bayes'} cannot go with {clash}.")
+
     def fit(self, training: TrainingData) -> tuple[Any, str]:
-        """The model and its summary."""
+        """The model, or a fit that has draws of it, and its summary."""
         recipe, engine = training.data.recipe, self._implied_engine
         shaped = given(self.shape).keys() - {"regimes"} or recipe.exog or recipe.covariates
         all_labelled = counts(self.shape, "regimes") in ([], [training.n_classes])
@@ -78,23 +114,33 @@ class FitRequest:
         recipe, texts = training.data.recipe, []
         data: dict[str, Any] = training.arguments() | {"pool": not recipe.each}
         options = hmm_arguments(self.shape, training, self.seed)
+        if self._is_bayesian and self.shape.start is None:  # or the library would count them
+            options.setdefault("n_regimes", max(training.n_classes, 2))
         if n_candidates(self.shape) == 1:
-            fit = jh.fit_hmm(**data, **options)
+            fit = (jh.fit_hmm if self.durations.durations else self._last_fit)(**data, **options)
         elif recipe.each:
             raise ValueError("--each fits models of one size: give one number, not a range.")
         else:
-            comparison = jh.compare_hmms(**data, **options)
+            comparison = jh.compare_hmms(**data, **options, criterion=self.criterion or "bic")
             fit, texts = comparison.best, [comparison.summary()]
         if self.durations.durations:
             starts = [with_durations(hmm, self.durations) for hmm in _members(fit.model)]
-            kept = {name: options[name] for name in options.keys() & {"switching", "fixed"}}
-            fit = jh.fit_hmm(**data, **kept, start=stack(starts) if recipe.each else starts[0])
+            kept = {name: options[name] for name in options.keys() & KEPT_FOR_DURATIONS}
+            fit = self._last_fit(**data, **kept, start=stack(starts) if recipe.each else starts[0])
         fit = training.named(fit)
         texts += [
             f"== {name} ==\n{training.summary(fit[at], at)}"
             for at, name in enumerate(recipe.members)
         ]
-        return fit.model, "\n\n".join(texts if recipe.each else [*texts, training.summary(fit)])
+        summary = "\n\n".join(texts if recipe.each else [*texts, training.summary(fit)])
+        return fit if self._is_bayesian else fit.model, summary
+
+    def _last_fit(self, **arguments: Any) -> Any:
+        if not self._is_bayesian:
+            return jh.fit_hmm(**arguments)
+        sizes = {ARGUMENTS.get(k, k): size for k, size in given(self.sampling).items()}
+        sizes.pop("bayes", None)
+        return jh.fit_bayes(**arguments, **sizes)
 
     def _fit_kernel(self, training: TrainingData) -> tuple[Any, str]:
         recipe, data = training.data.recipe, training.arguments()
@@ -118,10 +164,12 @@ class FitRequest:
 
     def _fit_gp(self, training: TrainingData) -> Any:
         recipe, particle = training.data.recipe, self.particle
+        if recipe.labels and self.shape.regimes == AUTO:
+            raise ValueError("The gp engine counts the --labels: leave out --regimes auto.")
         _refuse("gp", (name for name in ("exog", "covariates", "each") if getattr(recipe, name)))
         fit = jh.fit_gp(
             **training.arguments(),
-            n_regimes=max(counts(self.shape, "regimes"), default=training.n_classes or 2),
+            n_regimes=max(counts(self.shape, "regimes"), default=training.n_classes or None),
             ordinal=self.ordinal,
             latent_dim=particle.latent_dim,
             n_features=particle.features,

@@ -1,6 +1,6 @@
 """Tables and figures of regimes, for every command that gives one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jaxhmm.cli.messages import say
 
 FIGURE_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 MOST_SEQUENCES_DRAWN = 6
+EXTRAS = ("low", "high", "novelty")
 
 
 class Answer(NamedTuple):
@@ -24,6 +25,18 @@ class Answer(NamedTuple):
     values: np.ndarray  # as the model saw them
     probs: np.ndarray
     regimes: np.ndarray | None = None  # if not the most probable of each row
+    extras: Mapping[str, np.ndarray] = {}  # further columns of the table
+
+
+def extras_of(posterior: Any) -> dict[str, np.ndarray]:
+    """The columns that some models have: a band for each probability, or the novelty."""
+    found = {name: np.asarray(own) for name, own in posterior.extras.items() if name in EXTRAS}
+    bands = {
+        f"{end}_{regime}": found[end][:, regime]
+        for regime in range(posterior.probs.shape[1] * ("low" in found))
+        for end in ("low", "high")
+    }
+    return bands | {name: own for name, own in found.items() if own.ndim == 1}
 
 
 def check_targets(
@@ -53,6 +66,10 @@ def regime_table(
     probs = np.concatenate([np.zeros((0, n_regimes)), *(answer.probs for answer in answers)])
     paths = [answer.regimes for answer in answers if answer.regimes is not None]
     columns = regime_columns(probs, data.recipe.classes, np.concatenate(paths) if paths else None)
+    columns += [
+        pl.Series(name, np.concatenate([one.extras[name] for one in answers]), nan_to_null=True)
+        for name in (answers[0].extras if answers else ())
+    ]
     return data.results([answer.series for answer in answers], pl.DataFrame([*columns, *more]))
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import polars as pl
 
-from jaxhmm.cli.commands.results import Answer
+from jaxhmm.cli.commands.results import Answer, extras_of
 from jaxhmm.cli.dataset.data import FileData, FileSeries
 from jaxhmm.cli.dataset.overlap import Novelty, SeenRows
 from jaxhmm.cli.dataset.saved import SavedModel, key_from, side_inputs
@@ -41,8 +42,15 @@ class RunningFilter:
             padded = len(one) < longest <= MOST_ROWS_PADDED / len(data.series)
             series = one[np.minimum(np.arange(longest), len(one) - 1)] if padded else one
             answer, _ = self._filter(series, data, None)
-            answers.append(Answer(one, answer.values[: len(one)], answer.probs[: len(one)]))
+            rows = slice(len(one))
+            extras = {name: own[rows] for name, own in answer.extras.items()}
+            answers.append(Answer(one, answer.values[rows], answer.probs[rows], None, extras))
         return answers
+
+    def blank_extras(self) -> list[pl.Series]:
+        """The further columns of a table with no rows, whose header must suit any that follow."""
+        tracked = any(hasattr(own.state, "novelty") for own in self.earlier.values())
+        return [pl.Series("novelty", dtype=pl.Float64)] * tracked
 
     def advance(
         self, data: FileData, *, streamed: bool = False
@@ -80,7 +88,7 @@ class RunningFilter:
             name=series.name,
             ticks=series.ticks,
         )
-        model = self.saved.model_for(series.name, data.recipe)
+        model = self.saved.predictor_for(series.name, data.recipe)
         key, state = key_from(self.seed), before.state if before else None
         if streamed and state is None:  # or the second row would wait for a second compilation
             state = model.init(key=key)
@@ -88,7 +96,9 @@ class RunningFilter:
             start = {"key": key} if state is None else {"state": state}
             posterior = model.filter(values, **start, **side_inputs(series))
         bookmark = Bookmark(posterior.state, past, before.seen if before else SeenRows(), data.axis)
-        return Answer(series, values, np.asarray(posterior.probs)), bookmark
+        return Answer(
+            series, values, np.asarray(posterior.probs), None, extras_of(posterior)
+        ), bookmark
 
     def _count_seen(self, series: FileSeries, data: FileData, streamed: bool) -> int:
         """How many of the first rows an earlier run has filtered."""

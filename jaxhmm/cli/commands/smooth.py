@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxhmm.backend.progress import progress
-from jaxhmm.cli.commands.results import Answer, check_targets, publish
+from jaxhmm.cli.commands.results import Answer, check_targets, extras_of, publish
 from jaxhmm.cli.dataset.data import FileData
 from jaxhmm.cli.dataset.loading import DataFile
 from jaxhmm.cli.dataset.saved import SavedModel, key_from, load_model, side_inputs
@@ -26,9 +26,10 @@ def smooth(
             series.values, data.recipe, causal=False, name=series.name, ticks=series.ticks
         )
         with worded_for(data, [series]):
-            probs = np.asarray(model.smooth(values, **inputs, key=key_from(seed)).probs)
+            predictor = saved.predictor_for(series.name, data.recipe)
+            found = predictor.smooth(values, **inputs, key=key_from(seed))
             path = np.asarray(model.viterbi(values, **inputs)) if viterbi else None
-        answers.append(Answer(series, values, probs, path))
+        answers.append(Answer(series, values, np.asarray(found.probs), path, extras_of(found)))
     return answers
 
 

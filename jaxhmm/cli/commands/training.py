@@ -68,7 +68,8 @@ class TrainingData:
         if not classes:
             return fit
         names = (*classes, *(f"regime {k}" for k in range(len(classes), fit.model.n_regimes)))
-        return fit.replace(model=fit.model.replace(regime_names=names))
+        models = {part: getattr(fit, part) for part in ("model", "draws") if hasattr(fit, part)}
+        return fit.replace(**{k: own.replace(regime_names=names) for k, own in models.items()})
 
     def summary(self, fit: Any, member: int | None = None) -> str:
         """The summary of a fit to every series or to one, with its notices in the user's terms."""

@@ -1,6 +1,7 @@
 """Model files as the command line writes them: the model, its recipe and its summary."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,13 +23,18 @@ class SavedModel:
     model: Any
     recipe: Recipe
     summary: str
-    restrictions: dict[str, str] = field(default_factory=dict)  # --switching and --fixed
+    restrictions: dict[str, Any] = field(default_factory=dict)  # the options that a refit keeps
+    sampled: Any = None  # the `BayesFit`, of which `model` is the middle
 
     def save(self, path: Path) -> None:
         from jaxhmm.storage import save
 
         metadata = {"summary": self.summary, "restrictions": self.restrictions}
-        save(path, self.model, metadata | {"recipe": self.recipe.to_json()})
+        save(
+            path,
+            self.model if self.sampled is None else self.sampled,
+            metadata | {"recipe": self.recipe.to_json()},
+        )
 
     def describe(self) -> str:
         recipe = self.recipe
@@ -62,6 +68,16 @@ class SavedModel:
             )
         return self.model.member(at)
 
+    def predictor_for(self, name: str, recipe: Recipe) -> Any:
+        """What filters, smooths and forecasts a series: its model, or the average of the draws."""
+        return self.model_for(name, recipe) if self.sampled is None else self._average
+
+    @cached_property
+    def _average(self) -> Any:
+        from jaxhmm.cli.dataset.draws import AverageOfDraws
+
+        return AverageOfDraws(self.sampled)
+
     def check_width(self, data: FileData) -> None:
         """A model saved from Python may not know its columns' names."""
         signals = data.recipe.signals
@@ -78,7 +94,8 @@ def load_model(path: Path) -> SavedModel:
     from jaxhmm.core.model import Model
     from jaxhmm.storage import load_with_metadata
 
-    model, metadata = load_with_metadata(path)
+    item, metadata = load_with_metadata(path)
+    model, sampled = model_and_draws(item)
     if not isinstance(model, Model):
         raise ValueError(f"{path} holds a filter's state, not a model: it goes after --state.")
     if "recipe" in metadata:
@@ -92,9 +109,13 @@ def load_model(path: Path) -> SavedModel:
             covariates=model.covariate_columns or (),
         )
     recipe = replace(recipe, classes=model.regime_names or (), alphabets=model.alphabets or ())
-    return SavedModel(
-        model, recipe, metadata.get("summary") or repr(model), metadata.get("restrictions", {})
-    )
+    summary = metadata.get("summary") or (repr(model) if sampled is None else sampled.summary())
+    return SavedModel(model, recipe, summary, metadata.get("restrictions", {}), sampled)
+
+
+def model_and_draws(item: Any) -> tuple[Any, Any]:
+    """A model, and the fit that it came in if that has draws."""
+    return (item.model, item) if hasattr(item, "draws") else (item, None)
 
 
 def side_inputs(series: FileSeries) -> dict[str, np.ndarray]:

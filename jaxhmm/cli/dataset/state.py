@@ -94,7 +94,7 @@ def _fingerprint(saved: SavedModel) -> str:
     digest = hashlib.sha256(
         json.dumps([recipe.inputs, recipe.transform, recipe.standardize]).encode()
     )
-    for leaf in jax.tree.leaves(saved.model):
+    for leaf in jax.tree.leaves((saved.model, getattr(saved.sampled, "draws", None))):
         digest.update(np.asarray(leaf).tobytes())
     return digest.hexdigest()
 

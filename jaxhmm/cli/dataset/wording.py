@@ -40,7 +40,12 @@ class Wording:
             parts.insert(0, data.row_name(series, place.row))
         elif series is not None and series.name and (recipe.each != "column" or not parts):
             parts.append(f"{'column' if recipe.each == 'column' else 'sequence'} {series.name!r}")
-        return f"{', '.join(parts)} of {data.source}" if parts else data.source
+        where = f"{', '.join(parts)} of {data.source}" if parts else data.source
+        # The value that the library goes on to quote is then not the file's.
+        is_value = place.argument not in roles and None not in (place.row, place.column)
+        steps = [f"--transform {recipe.transform}"] * bool(recipe.transform)
+        steps += ["--standardize"] * recipe.standardize
+        return f"{where} (after {' and '.join(steps)})" if is_value and steps else where
 
 
 @contextmanager

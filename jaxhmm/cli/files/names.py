@@ -16,7 +16,7 @@ _MAYBE_TIME = re.compile(
 )
 _ID = re.compile(
     r"(sequence|seq|series|subject|participant|patient|trial|session|run|recording|ticker|symbol"
-    r"|country|station|device)( (id|no|number|name))?|(.+ )?id"
+    r"|country|station|device|animal)( (id|no|number|name))?|(.+ )?id"
 )
 _ROW = re.compile(r"index|idx|row|rownames|row (id|no|number)|no|nr|obs")
 _LABEL = re.compile(r"(.+ )?(labels?|regime)|class|state|target|stage|truth|recession|split|fold")

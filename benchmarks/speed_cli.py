@@ -30,6 +30,12 @@ fit = MarkovRegression(y, k_regimes=2, switching_variance=True).fit()
 print(fit.summary(), f"Log-likelihood: {fit.llf:.4f}")
 fit.save("statsmodels.pickle")
 """
+FEATURES = (
+    "--family step=gamma,angle=vonmises",
+    "--columns returns --volatility garch",
+    "--columns y --bayes",
+    "--columns y,z --labels label",
+)
 
 
 def write_series(path, rows):
@@ -38,6 +44,25 @@ def write_series(path, rows):
     y = 1.5 * regimes + (1 + 0.5 * regimes) * random.normal(size=rows)
     minutes = np.datetime64("2020-01-01", "ms") + np.arange(rows) * 60_000
     pl.DataFrame({"time": minutes, "y": y.round(6)}).write_csv(path, datetime_format="%F %T")
+
+
+def write_walks(path, rows):
+    """Steps and angles, returns whose variance follows their shocks, and the regimes."""
+    random = np.random.default_rng(0)
+    regimes = np.cumsum(random.uniform(size=rows) < 0.02) % 2
+    returns, variance = random.normal(size=rows), np.array([0.5, 2.0])
+    for row, regime in enumerate(regimes):
+        returns[row] *= np.sqrt(variance[regime])
+        variance = np.array([0.03, 0.3]) + 0.08 * returns[row] ** 2 + 0.85 * variance
+    columns = {
+        "step": random.gamma(2, 0.2 + 2 * regimes),
+        "angle": random.vonmises(3 - 3 * regimes, 2),
+        "y": 1.5 * regimes + random.normal(size=rows),
+        "z": regimes + random.normal(size=rows),
+        "returns": returns,
+        "label": regimes,
+    }
+    pl.DataFrame(columns).write_csv(path)
 
 
 def run(folder, arguments, cache):
@@ -73,11 +98,30 @@ def compare(folder, title, ours, peer, repeats):
         )
 
 
+def time_features(folder, sizes):
+    """With no peer: each fit, and the filter of its model, with an empty cache and a warm one."""
+    print("\n### Other models through the command line\n")
+    print("| Options | Rows | `fit`, empty cache, s | `fit`, warm, s | `filter`, warm, s |")
+    print("|---|--:|--:|--:|--:|")
+    for rows in sizes:
+        write_walks(folder / "walks.csv", rows)
+        for number, options in enumerate(FEATURES):
+            fit = f"-m jaxhmm fit walks.csv -o walks.model {options}".split()
+            filter_ = ["-m", "jaxhmm", "filter", "walks.model", "walks.csv", "-o", "regimes.csv"]
+            cold, warm, _, filtered = (
+                run(folder, line, f"feature-{rows}-{number}")[0]
+                for line in (fit, fit, filter_, filter_)
+            )
+            print(
+                f"| `{options}` | {rows:,} | {cold:.2f} | {warm:.2f} | {filtered:.2f} |", flush=True
+            )
+
+
 def log_likelihood(printed):
     return float(re.search(r"Log-likelihood: +(-?[\d.]+)", printed)[1])
 
 
-def main(rows=10**6, repeats=3):
+def main(rows=10**6, repeats=3, sizes=(700, 20_000)):
     fit = ["-m", "jaxhmm", "fit", "short.csv", "-o", "short.model"]
     smooth = ["-m", "jaxhmm", "smooth", "short.model", "long.csv", "-o", "ours.csv"]
     with tempfile.TemporaryDirectory() as name:
@@ -100,6 +144,7 @@ def main(rows=10**6, repeats=3):
             (f"`smooth`, {rows:,} rows, against pandas", smooth, PANDAS),
         ):
             compare(folder, title, ours, ["-c", script], repeats)
+        time_features(folder, sizes)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,13 @@ def _option(option: Option) -> str:
     flag, value = FLAGS[option.name], option.value
     if isinstance(value, bool):
         return flag if value != (option.name == "pool") else f"no {flag}"
-    if isinstance(value, list | tuple):
-        value = ",".join(map(str, value))
-    return flag if value is None or value is ... else f"{flag} {value}"
+    return flag if value is None or value is ... else f"{flag} {_spelled(value)}"
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{name}={own}" for name, own in value.items())
+    return ",".join(map(_spelled, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

@@ -97,6 +97,7 @@ def test_a_value_outside_the_support_is_refused_by_line_and_column():
         ("fit --tied nothing,else", "nothing"),
         ("fit --criterion cv", "--criterion picks from a range"),
         ("fit --engine gp --prior 1", "no use for --prior"),
+        ("fit --engine kernel --volatility gjr", "no use for --volatility"),
         ("fit --engine gp --bayes", "no use for --bayes"),
         ("fit --engine kernel --regimes auto", "no use for --regimes auto"),
         ("fit --engine gp --regimes auto --labels truth", "counts the --labels"),

@@ -62,6 +62,7 @@ class FitRequest:
         _refuse(engine, (o for name, own in self._groups.items() if name != engine for o in own))
         if engine == "gp":
             _refuse(engine, (name for name in given(self.shape) if name != "regimes"))
+        _refuse(engine, ["volatility"] * bool(engine == "kernel" and self.shape.volatility))
         self._check_sampling(engine, candidates, each)
         if self.criterion and candidates == 1:
             raise ValueError("--criterion picks from a range, such as --regimes 2-4.")

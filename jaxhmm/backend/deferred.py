@@ -42,10 +42,10 @@ def call(
     body = _Body(function, options, structure, constants, switches, float_dtype() == np.float64)
     shapes, results = jax.tree.flatten(like)
     if now:
-        return results.unflatten(body.run(platform.is_accelerator(), *arrays))
+        return jax.tree.unflatten(results, body.run(platform.is_accelerator(), *arrays))
     kinds = tuple((each.shape, each.dtype) for each in shapes)
     found = _PRIMITIVE.bind(*arrays, body=body, kinds=kinds, forced=platform.is_forced())
-    return results.unflatten(found)
+    return jax.tree.unflatten(results, found)
 
 
 def can_wait(probe: Callable[[Any], Any], given: PyTree) -> bool:

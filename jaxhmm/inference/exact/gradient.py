@@ -107,7 +107,7 @@ def _with_prior_slopes(problem: Problem, found: dict[str, Array]) -> dict[str, A
 
 def _score_at_zeros(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
     """Its derivative is the log-likelihood's, from above, in each probability that is 0."""
-    pairs = [(problem.prior, found["prior_slopes"])] if "prior_slopes" in found else []
+    pairs: list = [(problem.prior, found["prior_slopes"])] if "prior_slopes" in found else []
     if "slopes" in found:
         transition = problem.chain.transition  # type: ignore[attr-defined]
         pairs.append((transition, _by_regime(found["slopes"], len(transition))))

@@ -5,7 +5,7 @@ Equation 0 says that the weights sum to 1; equation r + 1 matches the density's 
 
 import itertools
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,7 @@ def _orthogonalised(matrices: Array) -> tuple[Array, Array]:
     identity = jnp.broadcast_to(jnp.eye(regimes, dtype=matrices.dtype), (*batch, regimes, regimes))
     columns = jnp.moveaxis(jnp.concatenate([matrices, identity], -2), (-1, -2), (0, 1))
 
-    def rotate(columns: Array, pair: Array) -> tuple[Array, None]:
+    def rotate(columns: Array, pair: Any) -> tuple[Array, None]:
         first, second = columns[pair[0]], columns[pair[1]]
         one, other = first[:equations], second[:equations]
         cross, excess = 2 * total(one * other), total(other**2 - one**2)

@@ -104,12 +104,12 @@ def run(
     found = {name: results[name]() for name in wanted & results.keys()}
     if rest := wanted - found.keys():
         smoothed, revisions = level.smoothed
-        block = outputs.SmoothedBlock(
-            semiring,
-            *(a[..., None] for a in map(ordered, (filtered, plain(smoothed), revisions))),
-            jnp.moveaxis(transitions, -1, 0)[..., None],
-            problem.length[None] - 1,
-        ).results(problem.emission.memory)
+        messages = (ordered(each)[..., None] for each in (filtered, plain(smoothed), revisions))
+        before, after, revised = messages
+        own, last = jnp.moveaxis(transitions, -1, 0)[..., None], problem.length[None] - 1
+        block = outputs.SmoothedBlock(semiring, before, after, revised, own, last).results(
+            problem.emission.memory
+        )
         found |= {name: block[name]()[..., 0] for name in rest}
     return found
 
@@ -256,7 +256,7 @@ class _Level:
         matrix = jnp.asarray(first.transitions)
         if semiring.graph.width > 1:
             certain = np.where(np.eye(states)[..., None], semiring.one, semiring.zero)
-            matrix = jax.vmap(semiring.push, (0, None))(certain.astype(matrix.dtype), matrix)
+            matrix = jax.vmap(semiring.push, (0, None))(jnp.asarray(certain, matrix.dtype), matrix)
         matrix = jnp.broadcast_to(matrix, (states, states, self.groups))
         matrix = jax.vmap(self.grouping.message)(matrix)
         zeros = jnp.zeros((states, self.groups), first.offset.dtype)
@@ -340,7 +340,7 @@ class _Doubled:
         # The rows twice, once for each direction, so that the same launches serve both.
         rows = jax.tree.map(lambda array: jnp.tile(array, 1 + backward), _shifted(rows))
 
-        def step(rows: _Row, item: tuple[Array, Array, Array]) -> tuple[_Row, None]:
+        def step(rows: _Row, item: tuple[Array, ...]) -> tuple[_Row, None]:
             first, second = (
                 jax.tree.map(lambda array, at=at: array.at[..., at].get(mode="clip"), rows)
                 for at in item[:2]
@@ -367,7 +367,7 @@ class _Doubled:
     def priors(self) -> Message:
         semiring = self.semiring
         before = jax.tree.map(lambda array: array[..., : self.length - 1], self.rows)
-        filtered = semiring.absorb(before.encoded(semiring).evidence, semiring.one)[0]
+        filtered = semiring.absorb(before.encoded(semiring).evidence, jnp.array(semiring.one))[0]
         after = semiring.push(filtered, before.transitions)
         return jnp.pad(after, ((0, 0), (1, 0)), constant_values=semiring.one)
 

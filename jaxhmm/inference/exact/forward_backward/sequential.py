@@ -247,7 +247,7 @@ class ForwardBackward(TileReader):
             (later, sums), is_last, given = carry, row >= last_row, [_at(a, row, 0) for a in kept]
             look_back: Callable = from_evidence if self._reads_evidence else from_smoothed
             later, smoothed, revision = look_back(later, transitions, is_last, *given)
-            revised = revision() if revises else None
+            revised: Any = revision() if revises else None
             if adds_counts:
                 sums += given[0][:, None] * jnp.where(is_last, 0, revised)
             return (later, sums), (smoothed, revised if keeps_revisions else None)

@@ -94,7 +94,7 @@ def _as_batch(problem: Problem) -> Problem:
 
 
 def _first(batch: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0] if eqx.is_array(leaf) else leaf, batch)
+    return jax.tree.map(lambda array: array[0], batch)
 
 
 def _batched(batch: "_Batch", rest: Problem, now: bool) -> Any:
@@ -147,11 +147,19 @@ class _Batch(NamedTuple):
         semiring = self.request.semiring
         return isinstance(semiring, ScaledSemiring) and semiring.multiplies_matrices(1)
 
+    def _changed(self, change: Callable[[Array], Any], problem: Problem) -> Problem:
+        """With a change to each array that has an axis of series."""
+
+        def of_part(own: bool, part: Any) -> Any:
+            return jax.tree.map(lambda a: change(a) if own and eqx.is_array(a) else a, part)
+
+        return Problem(*map(of_part, self.owns, problem))
+
     def each(self, function: Callable, problem: Problem, *more: Any) -> Any:
         """Map a function of one series' problem, and of its part of `more`."""
         if len(problem.length) == 1:  # XLA's sums are ten times slower with an axis of one
-            parts = map(lambda own, part: _first(part) if own else part, self.owns, problem)
-            return jax.tree.map(lambda a: a[None], function(Problem(*parts), *_first(more)))
+            one = self._changed(lambda array: array[0], problem)
+            return jax.tree.map(lambda array: array[None], function(one, *_first(more)))
         axes: Any = (eqx.if_array(0) if own else None for own in self.owns)
         return eqx.filter_vmap(function, in_axes=(Problem(*axes), *[0] * len(more)))(problem, *more)
 
@@ -162,11 +170,7 @@ class _Batch(NamedTuple):
         def stacked(like: Any, *rows: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((series, *rows, *like.shape), like.dtype)
 
-        def of_one(own: bool, leaf: Any) -> Any:
-            is_array = eqx.is_array(leaf)
-            return jax.ShapeDtypeStruct(leaf.shape[own:], leaf.dtype) if is_array else leaf
-
-        one = Problem(*map(lambda o, p: jax.tree.map(partial(of_one, o), p), self.owns, problem))
+        one = self._changed(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), problem)
         if request.finish is not None:
             return jax.tree.map(stacked, request.finish.like(one))
         like = partial(outputs.like, graph=request.semiring.graph, memory=one.emission.memory)
@@ -249,10 +253,9 @@ class _Batch(NamedTuple):
     def _in_panels(self, problem: Problem, cpu: bool) -> Any:
         series, length, _ = problem.rows.y.shape
         if series == 1 and any(self[1:]):
-            blocks = (_first(b) if own else b for b, own in zip(problem[:2], self[1:], strict=True))
-            return _Batch(self.request, False, False)._in_panels(
-                Problem(*blocks, *problem[2:]), cpu
-            )
+            chain, emission, *_ = self._changed(lambda array: array[0], problem)
+            shared = problem._replace(chain=chain, emission=emission)
+            return _Batch(self.request, False, False)._in_panels(shared, cpu)
         layout = self._layout(problem, cpu)
         # Chunks of one series share its transitions, so each step is one product of matrices.
         alone = cpu and self._multiplies_matrices and self.own_chains and length >= SHORTEST_ALONE
@@ -274,13 +277,8 @@ class _Batch(NamedTuple):
             # The last panel overlaps the one before it, and repeats some of its work.
             first = jnp.minimum(number * size, series - size)
             at: dict = {"start_index": first, "axis": 0, "allow_negative_indices": False}
-
-            def take(leaf: Any) -> Any:
-                is_array = eqx.is_array(leaf)
-                return lax.dynamic_slice_in_dim(leaf, slice_size=size, **at) if is_array else leaf
-
-            parts = map(lambda own, p: jax.tree.map(take, p) if own else p, self.owns, problem)
-            found = work(Problem(*parts), *jax.tree.map(take, more))
+            take = partial(lax.dynamic_slice_in_dim, slice_size=size, **at)
+            found = work(self._changed(take, problem), *jax.tree.map(take, more))
             return jax.tree.map(partial(lax.dynamic_update_slice_in_dim, **at), results, found)
 
         blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.like(problem))

@@ -68,6 +68,11 @@ class Engine(eqx.Module):
         """Whether an infinite value always spoils the likelihood, which saves looking for one."""
         return False
 
+    @property
+    def draws_for_moments(self) -> bool:
+        """Whether `moments` takes so many paths that a batch must go one series at a time."""
+        return False
+
     def has_started(self, belief: Belief) -> Bool[Array, ""] | bool:
         """Whether `belief` has seen a row, so that a transition leads into the next."""
         return next((part.started for part in blocks(belief) if hasattr(part, "started")), True)

@@ -293,6 +293,10 @@ def _moments(
         status = _judged(plan, arrays, jnp.maximum(status, screened), found[1])
         return *jax.tree.map(partial(blank_if, status != 0), found), status
 
+    batch = plan.batch_shape or state.status.shape or future.y.shape[:-2]
+    member = [array[(0,) * len(plan.batch_shape)] for array in arrays]
+    if batch and future.y.shape[-2] > 1 and plan.engine(member).draws_for_moments:
+        one = jax.custom_batching.sequential_vmap(one)
     return over_series(one, plan, arrays, state, (gap, future), key)
 
 

@@ -1,8 +1,10 @@
 """A row's distribution as a mixture over regimes: exact wherever the emission gives the means."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -199,14 +201,21 @@ def each_row(
     lags = jnp.moveaxis(Window.of(rows, history).unmasked()[1], -1, 0)
     exog = jnp.zeros((len(probs), 0)) if rows.exog is None else rows.exog
 
-    def one(item: tuple[Array, Array, Array, Array]) -> Any:
-        own, lags, exog, number = item
-        unknown = jnp.isnan(lags).any() | jnp.isnan(exog).any()
-        mixture = RegimeMixture(
-            emission, own / total(own), lags, exog, jax.random.fold_in(key, number), count
-        )
-        return jax.tree.map(lambda array: blank_if(unknown, array), ask(mixture))
+    arrays, rest = eqx.partition(emission, eqx.is_array)
 
-    most = ACCELERATOR_ROWS if platform.is_accelerator() else CPU_ROWS
-    most = most * ROW_DRAWS // count
-    return map_in_batches(one, (probs, lags, exog, jnp.arange(len(probs))), most)
+    def run(arrays: Emission, key: Array, *items: Array) -> Any:
+        def one(item: tuple[Array, ...]) -> Any:
+            own, lags, exog, number = item
+            given = own / total(own), lags, exog, jax.random.fold_in(key, number)
+            found = ask(RegimeMixture(eqx.combine(arrays, rest), *given, count))
+            return jax.tree.map(
+                partial(blank_if, jnp.isnan(lags).any() | jnp.isnan(exog).any()), found
+            )
+
+        most = ACCELERATOR_ROWS if platform.is_accelerator() else CPU_ROWS
+        return map_in_batches(one, items, most * ROW_DRAWS // count)
+
+    exact = emission.row_moments(lags[0], exog[0]) is not None and has_cdf(emission, exog[0])
+    if emission.can_sample and (not exact or circular_channels(emission).any()):
+        run = jax.custom_batching.sequential_vmap(run)  # a series' draws take megabytes
+    return run(arrays, key, probs, lags, exog, jnp.arange(len(probs)))

@@ -149,6 +149,10 @@ class ExactEngine(Engine):
     def shows_infinity(self) -> bool:
         return type(self.emission) is Gaussian
 
+    @property
+    def draws_for_moments(self) -> bool:
+        return isinstance(self.emission, RecursiveEmission)
+
     def noise(self) -> Array | None:
         return self.emission.noise()
 

@@ -13,6 +13,9 @@ CLAIMS = {
     "recessions": lambda errors, **_: errors["hindsight"] < errors["real time"] < 0.15,
     "vasilyev": lambda errors, **_: errors["likelihood"][0] < errors["plain"][0] < 0.3,
     "elk": lambda accuracy, **_: accuracy > 0.9,
+    "value_at_risk": lambda scores, **_: (
+        scores.kupiec["model"] > 0.05 > scores.kupiec["historical"]
+    ),
     "ajirak": lambda accuracies, **_: min(accuracies) > 0.95,
     "tuning": lambda before, after, errors, stays, **_: (
         after < before - 0.05 and stays[np.argmin(errors.mean(1))] in (0.95, 0.98, 0.99)

@@ -43,7 +43,8 @@ FIRST_DOF, FEWEST_DOF, MOST_DOF, MOST_SKEW = 8.0, 2.05, 500.0, 0.99
 MOST_NEWS, LEAST_ROOM = 0.98, 1e-4
 MOST_PERSISTENCE = 1 - (1 - MOST_NEWS) * LEAST_ROOM
 # The imaginary rows that draw each regime towards the one-regime fit, where estimates run off.
-WEAK_STRENGTH = 30.0
+WEAK_STRENGTH = 50.0
+NARROW, CONSTANT = 1e-3, 1e-6  # squared scales, in standard units
 
 
 class _Scores(NamedTuple):
@@ -382,17 +383,16 @@ class Garch(RecursiveEmission):
                         ".",
                     )
 
-    def _least_scale(self) -> Each:
-        """The squared scale of the noise after a long run of no shocks."""
-        variance = self._each("omega") / (1 - self._each("beta"))
+    def _typical_square(self) -> Each:
+        """The squared scale of the noise after a long run of shocks of the standard unit."""
+        news = sum(self._shock_weights()) / 2
+        variance = (self._each("omega") + news) / (1 - self._each("beta"))
         return variance if self.dof is None else variance * (1 - 2 / self._each("dof"))
 
     def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        variance = self.initial_state()
+        square = self._typical_square()
         thin = occupancy < jnp.minimum(len(trainable(self)) + 2, 0.5 * occupancy.mean())
-        # In standard units, so such a regime is over 30 times narrower than a typical row.
-        narrow = jnp.any(variance < 1e-3, 1)
-        return Collapse(thin, narrow, (variance < 1.5 * context.floor) & ~context.dead)
+        return Collapse(thin, jnp.any(square < NARROW, 1), (square < CONSTANT) & ~context.dead)
 
     def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
         if self.n_regimes == 1:
@@ -401,7 +401,9 @@ class Garch(RecursiveEmission):
         for name, (lower, upper) in self.bounds(context).items():
             reached = (free[name] < lower + 1e-6) | (free[name] > upper - 1e-6)
             edge |= per_channel(reached & ~context.is_held(name, reached), *edge.shape)
-        return WEAK_STRENGTH * (edge | (self._least_scale() < 1e-3)).any(0)
+        # Under heavy tails, as many other rows are needed to keep a regime off a repeated value.
+        repeats = jnp.sum((self._typical_square() < NARROW) * weights.sum(1, keepdims=True), 0)
+        return jnp.where(edge.any(0), jnp.maximum(WEAK_STRENGTH, repeats), 0)
 
     def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
         how = Follows.SCALE if self.mean is None else Follows.CENTRE_AND_SCALE

@@ -1,6 +1,7 @@
 """What follows from having a linear mean and Gaussian or Student t noise: verbs, and a fit."""
 
 import abc
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -127,7 +128,8 @@ class LinearEmission(TableEmission):
 
     def statistics(self, data: Window, weights: Array, context: FitContext) -> PyTree:
         rows, scorer = super().statistics(data, weights, context), self._scorer()
-        found = RegressionSums(sum_over_rows(scorer.sums, *rows), scorer.form)
+        sums = functools.partial(scorer.sums, paths=self.n_regimes**self.memory)
+        found = RegressionSums(sum_over_rows(sums, *rows), scorer.form)
         return found if self._is_plain else _Replaced(*found, rows)
 
     def expected(self, statistics: Any) -> Array:

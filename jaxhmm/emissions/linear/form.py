@@ -56,14 +56,17 @@ class Scorer(NamedTuple):
             lambda wide: wide.log_table(window),
         )
 
-    def sums(self, window: Window, weights: Float[Array, "regimes rows"]) -> Sums:
-        """The statistics of a weighted regression of the residuals, with missing ones expected."""
+    def sums(self, window: Window, weights: Float[Array, "regimes rows"], paths: int = 1) -> Sums:
+        """The statistics of a weighted regression of the residuals, with missing ones expected.
+
+        One `gram` serves each run of so many `paths`.
+        """
 
         def expanded(wide: Wide) -> Sums:
             count, (cross, scatter) = weights.sum(1), wide.moments(window, weights)
             return Sums(count, count[:, None, None], cross[..., None], scatter)
 
-        return self._either(lambda: self._residual_sums(window, weights), expanded)
+        return self._either(lambda: self._residual_sums(window, weights, paths), expanded)
 
     def _either(self, general: Callable[[], Any], expanded: Callable[[Wide], Any]) -> Any:
         mean, ar, exog, (sd, _, dof, _) = self.form
@@ -72,7 +75,7 @@ class Scorer(NamedTuple):
         wide = Wide.of(mean, sd)
         return if_any(wide.cancels, general, lambda: expanded(wide))
 
-    def _residual_sums(self, window: Window, weights: Array) -> Sums:
+    def _residual_sums(self, window: Window, weights: Array, paths: int) -> Sums:
         form, density = self
         residuals, trusted, dof_score = form.residuals(window), weights, None
         if form.noise.dof is not None:
@@ -87,10 +90,11 @@ class Scorer(NamedTuple):
             dof_score = jnp.sum(weights * slopes, -1)
         residuals, uncertainty = density.completed(residuals, window.observed, weights)
         features = jnp.concatenate([jnp.ones_like(weights[:1]), inputs(window)])
+        merged = trusted.reshape(-1, paths, trusted.shape[1]).sum(1) if paths > 1 else trusted
         if len(features) <= 8:
-            gram = einsum("kt,ijt->kij", trusted, features[:, None] * features)
+            gram = einsum("kt,ijt->kij", merged, features[:, None] * features)
         else:
-            gram = einsum("kit,jt->kij", trusted[:, None] * features, features)
+            gram = einsum("kit,jt->kij", merged[:, None] * features, features)
         weighted = trusted[:, None] * residuals
         cross = einsum("kdt,it->kdi", weighted, features)
         if form.noise.cov is None:
@@ -100,7 +104,7 @@ class Scorer(NamedTuple):
             scatter = matmul(squares, jnp.ones_like(squares[0])).reshape(cross.shape[:2])
         else:
             scatter = matmul(weighted, residuals.mT)
-        count = gram[:, 0, 0] if form.noise.dof is None else weights.sum(-1)
+        count = gram[:, 0, 0] if form.noise.dof is None and paths == 1 else weights.sum(-1)
         return Sums(count, gram, cross, scatter + uncertainty, dof_score)
 
     def expected(self, sums: Sums, anchor: Linear) -> Float[Array, ""]:

@@ -122,6 +122,10 @@ def _listed(numbers: Any, most: int = 10) -> str:
     return ", ".join(map(str, numbers[:most])) + ", ..." * (len(numbers) > most)
 
 
+def _regimes_are(numbers: np.ndarray) -> str:
+    return f"Regimes {_listed(numbers)} are" if len(numbers) > 1 else f"Regime {numbers[0]} is"
+
+
 def batch_notices(outcome: Outcome, atoms: np.ndarray, held: np.ndarray) -> Iterator[Message]:
     for marked, text in (
         (~outcome.converged, "The fits of series {} collapsed, failed or did not converge."),
@@ -186,13 +190,13 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Message]:
                 place, " is constant or a combination of other columns, so it adds nothing."
             )
     radii = spectral_radii(job.spec.plan.model(found.arrays).emission)
-    for regime in np.flatnonzero(radii > 1):
+    if len(explosive := np.flatnonzero(radii > 1)):
+        root = f"lags have a root of modulus {radii.max():.4g}"
         yield Message(
-            f"Regime {regime} is explosive: its lags have a root of modulus {radii[regime]:.4g}."
+            f"{_regimes_are(explosive)} explosive: in regime {radii.argmax()}, the {root}."
         )
     least = spare_rows(job.given.strength[0].max())
     if job.spec.penalised and len(spare := np.flatnonzero(found.occupancy < least)):
-        which = f"Regimes {_listed(spare)} are" if len(spare) > 1 else f"Regime {spare[0]} is"
-        yield Message(f"{which} all but unused, with under {least:.0f} rows.")
+        yield Message(f"{_regimes_are(spare)} all but unused, with under {least:.0f} rows.")
     if found.single_bic <= found.n_params * np.log(found.n_rows) - 2 * found.log_likelihood:
         yield Message(f"The data hardly support {regimes} regimes: by BIC, one does as well.")

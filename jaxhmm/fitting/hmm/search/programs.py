@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import cast_floats, log_sum_exp, map_in_batches, safe_log, select
 from jaxhmm.core import compiled
+from jaxhmm.core.constraints import Probability
 from jaxhmm.core.estimation import trainable
 from jaxhmm.core.unconstrained import parameters_of, prefixed, with_parameters
 from jaxhmm.emissions.base import weighted_moments
@@ -272,10 +273,9 @@ def _storable(standard: Any, fitted: Any) -> Array:
     fine, before = jnp.bool(True), trainable(standard)
     for path, (value, constraint, _, role) in trainable(fitted).items():
         if fitted.n_exog and role == "level" and constraint.is_logarithmic:
-            rounded = constraint.unconstrain(value.astype(jnp.float32).astype(value.dtype))
-            lost = ~(jnp.abs(rounded) < 70) | ((value == 0) & (before[path].value > 0))
-            if constraint.is_probability and value.ndim <= 2 and constraint.bounds[1] > 10:
-                lost |= (rounded > 12) | (rounded <= constraint.bounds[0])
+            lost = (value > 1e30) | ((value < 1e-30) & (before[path].value > 0))
+            if isinstance(constraint, Probability):  # whose complement is not stored
+                lost |= value > 1 - 6e-6
             fine &= ~(lost & (jnp.abs(constraint.unconstrain(before[path].value)) < 10)).any()
     return fine
 

@@ -26,6 +26,7 @@ from jaxhmm.fitting.hmm.search.programs import UNBOUNDED, Brief, Examination, Ou
 from jaxhmm.fitting.hmm.training import FitRows, Padded
 
 MOST_LANES, DRAWN = 16, 256
+MANY_STATES = 200
 SHORT = 1024  # rows: short series have the most maxima, and the cheapest starts
 # On a CPU: numbers in the lanes of one step, lanes of separate fits, and numbers between pauses.
 CPU_STEP, CPU_LANES, CPU_SLICE = 2**17, 32, 2**25
@@ -247,6 +248,8 @@ def _budgets(job: Job, spec: Specification, batches: tuple[Padded, ...], count: 
     elif job.n_starts is not None or regimes == 1:
         most = (job.n_starts or 1) - spec.keeps_numbering
         budget = Budget(min(most, MOST_LANES) or 1, most, most, most, False)
+    elif spec.states > max(MANY_STATES, regimes):  # each step is dear, and there are few maxima
+        budget = Budget(4, 4, 4, 12, False)
     elif _rows(batches) <= SHORT:
         most = 96 if regimes == 2 else 192
         budget = Budget(MOST_LANES, first if regimes == 2 else 24, most // 2, most, False)

@@ -203,7 +203,8 @@ def total_log_likelihood(model: Model, data: Data, key: Array) -> Float[AnyArray
         return sum(model.log_likelihood(part.y, key=key).sum() for part in data.parts)
     each, total = data.series(), np.zeros(())
     for group in series.groups([len(part.y) for part in each]):
-        length, size = series.bucket(len(each[group[-1]].y)), min(len(group), SERIES_AT_ONCE)
+        length = series.bucket(len(each[group[-1]].y), series.FIT_REPEATS)
+        size = -(-len(group) // -(-len(group) // SERIES_AT_ONCE))
         for start in range(0, len(group), size):
             y = series.stack([each[n] for n in group[start : start + size]], length)[0].y
             y = np.pad(y, [(0, size - len(y)), (0, 0), (0, 0)], constant_values=np.nan)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxhmm.backend.numerics import einsum, if_any_on_cpu, log_sum_exp, safe_log, total
+from jaxhmm.backend.numerics import einsum, float_dtype, if_any_on_cpu, log_sum_exp, safe_log, total
 from jaxhmm.backend.platform import by_platform, is_accelerator
 from jaxhmm.core.distributions import Draws
 from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
@@ -121,7 +121,8 @@ class ParticleFilter(Engine):
         size, latent = len(self.classes()), self.system.rotation.shape[-1]
         return Particles(
             state=jnp.zeros((latent, size)),
-            log_weight=-jnp.log(jnp.full(size, float(size))),
+            # Not weakly typed, or the second `step` would compile again.
+            log_weight=jnp.full(size, -math.log(size), float_dtype()),
             history=as_stored(self.system.process.start(jax.random.fold_in(key, 2**32 - 1), size)),
             row=jnp.int32(0),
             last=jnp.full_like(self.system.channels.centre, jnp.nan),

@@ -179,7 +179,7 @@ def forecast(
         whole = canvas(figure, 1, title)
         for number, part in enumerate(whole.subfigures(shown, squeeze=False)[:, 0]):
             heading = f"series {number}" + f"; the first {shown} of {count}" * (shown < count)
-            arguments = *each[number], history, names, regime_names, heading, part
+            arguments: Any = *each[number], history, names, regime_names, heading, part
             _forecast(*arguments)
         return whole
     return _forecast(

@@ -153,3 +153,10 @@ def test_the_moments_and_shortfalls_of_a_product_are_those_of_its_draws():
     below, shortfall = jax.jit(lambda *row: (emission.cdf(*row), emission.shortfall(*row)))(*row)
     assert_allclose(below[1], np.mean(y <= edge, 0), atol=0.015)
     assert_allclose(shortfall[1], np.maximum(edge - y, 0).mean(0), rtol=0.05)
+
+
+def test_the_kernel_engine_filters_steps_and_angles_nearly_as_the_true_chain_does():
+    model = make("markov", "movement")
+    regimes, y = model.sample(jax.random.key(0), 400)
+    found, best = (each.filter(y).regimes for each in (jh.KernelHMM(model.emission), model))
+    assert np.mean(found == regimes) > np.mean(best == regimes) - 0.05

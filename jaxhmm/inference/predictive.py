@@ -47,7 +47,7 @@ class RegimeMixture(NamedTuple):
     lags: Float[Array, "order channels"]
     exog: Float[Array, " regressors"]
     key: Array
-    count: int  # of the draws that stand in for what has no closed form
+    n_draws: int  # that stand in for what has no closed form
 
     def _mixed(self, each: Array) -> Float[Array, " channels"]:
         weights = self.probs[:, None]
@@ -55,10 +55,10 @@ class RegimeMixture(NamedTuple):
 
     def draws(self) -> Float[Array, "draws channels"]:
         regime_key, key = jax.random.split(self.key)
-        regimes = jax.random.choice(regime_key, len(self.probs), (self.count,), p=self.probs)
+        regimes = jax.random.choice(regime_key, len(self.probs), (self.n_draws,), p=self.probs)
         sample = jax.vmap(self.emission.sample, (0, 0, None, None))
-        drawn = sample(jax.random.split(key, self.count), regimes, self.lags, self.exog)
-        return drawn.reshape(self.count, -1).astype(self.probs.dtype)
+        drawn = sample(jax.random.split(key, self.n_draws), regimes, self.lags, self.exog)
+        return drawn.reshape(self.n_draws, -1).astype(self.probs.dtype)
 
     def moments(self) -> tuple[Array, Array] | tuple[None, None]:
         if not self.emission.can_sample:

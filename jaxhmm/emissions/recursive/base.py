@@ -76,6 +76,7 @@ class RecursiveEmission(Emission):
 
     def _advanced(self, state: Array, row: Window) -> Array:
         """The state after one row, whose arrays have no axis of rows."""
+        assert row.complete is not None
         whole = self.next_state(state, row.y, row.exog)
         after = jnp.where(row.complete, whole, self.state_after_gap(state, row.y, row.seen))
         return after.astype(state.dtype)

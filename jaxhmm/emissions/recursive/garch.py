@@ -283,7 +283,7 @@ class Garch(RecursiveEmission):
     def _within_reach(self, guess: Self, context: FitContext) -> Self:
         """`guess` with what is held restored, and the rest lowered if that is not stationary."""
 
-        def held_and(share: Array) -> Self:
+        def held_and(share: Array) -> Any:
             found = {}
             for name, item in trainable(guess).items():
                 lowered = name in ("alpha", "beta", "gamma")

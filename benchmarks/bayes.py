@@ -2,11 +2,12 @@
 
 python benchmarks/bayes.py count [--problems 30] [--seed 0]
 python benchmarks/bayes.py mocap [--keys 5] [--file ../shared/data/labelled/mocap6.csv]
-python benchmarks/bayes.py numpyro
+python benchmarks/bayes.py numpyro [--draws 1000]
 python benchmarks/bayes.py times
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -119,8 +120,8 @@ def numpyro_sampler(y, fit, n_warmup):
     return run
 
 
-def against_numpyro(sizes):
-    """Both make 4 chains of 1,000 draws after 300 steps. Ours includes its search for a start."""
+def against_numpyro(sizes, n_draws):
+    """Both make 4 chains of one length. Our time includes the search for a start."""
     import arviz
 
     def lowest_ess(draws):
@@ -129,9 +130,10 @@ def against_numpyro(sizes):
     print("Rows  Regimes  Ours: ESS  seconds  numpyro: ESS  seconds  Ratio  Means differ by (sd)")
     for rows, regimes in sizes:
         y = simulated(np.random.default_rng(rows), regimes, rows, 0.95)
-        peer = numpyro_sampler(y, jh.fit_bayes(y, regimes), 300)
+        ours = partial(jh.fit_bayes, y, regimes, n_draws=n_draws, n_warmup=min(n_draws, 300))
+        peer = numpyro_sampler(y, ours(), min(n_draws, 300))
         peer = peer.lower(jax.random.key(1)).compile()
-        fit, ours = timed(lambda y=y, k=regimes: jh.fit_bayes(y, k, key=jax.random.key(1)))
+        fit, ours = timed(partial(ours, key=jax.random.key(1)))
         draws, theirs = timed(lambda peer=peer: jax.block_until_ready(peer(jax.random.key(1))))
         emission = fit.draws.emission
         own = {"transition": fit.draws.chain.transition, "mean": emission.mean}
@@ -170,6 +172,7 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=["count", "mocap", "numpyro", "times"])
     parser.add_argument("--problems", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--keys", type=int, default=5)
     parser.add_argument("--file", type=Path, default=MOCAP)
     parser.add_argument("--row", type=int, help="only this row of numpyro or times")
@@ -179,6 +182,6 @@ if __name__ == "__main__":
     {
         "count": lambda: count(given.problems, given.seed),
         "mocap": lambda: mocap(given.keys, given.file),
-        "numpyro": lambda: against_numpyro(SIZES[rows]),
+        "numpyro": lambda: against_numpyro(SIZES[rows], given.draws),
         "times": lambda: times(CASES[rows]),
     }[given.study]()

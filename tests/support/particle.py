@@ -12,7 +12,7 @@ from jaxhmm.inference.particle.classes import ClassProcess
 from jaxhmm.inference.particle.maps import (
     Examples,
     GaussianProcesses,
-    Grouping,
+    RowsByMap,
     Solution,
     fingerprint,
 )
@@ -52,7 +52,7 @@ def bank(inputs, targets, owners, noise, waves):
     ]
     means, covariances, _ = map(np.array, zip(*solved, strict=True))
     solution = Solution(means, np.linalg.cholesky(covariances), fingerprint(*prior))
-    grouping = Grouping.of(owners, count)
+    grouping = RowsByMap.of(owners, count)
     blocks = (np.moveaxis(x[grouping.rows], 1, 2) for x in (inputs, targets))
     examples = Examples(*blocks, grouping.weight, grouping.owner)
     return GaussianProcesses(*prior[:2], noise, frequencies, examples, solution)

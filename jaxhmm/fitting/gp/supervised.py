@@ -11,7 +11,7 @@ from jaxhmm.fitting.gp.search import Form
 from jaxhmm.fitting.gp.start import first_states
 from jaxhmm.fitting.gp.training import ROUNDS, train
 from jaxhmm.fitting.validation import count_chain
-from jaxhmm.inference.particle.maps import Grouping
+from jaxhmm.inference.particle.maps import RowsByMap
 from jaxhmm.inference.particle.model import SwitchingGP
 from jaxhmm.inference.particle.novelty import Novelty
 
@@ -26,7 +26,7 @@ def fit_form(
 ) -> tuple[SwitchingGP, Float[Array | np.ndarray, ""]]:
     """Returns the model, and the log-likelihood of the standardised rows given their labels."""
     table, classes = prepared.table, prepared.classes
-    groups = Grouping.of(table.pair_labels(), classes), Grouping.of(table.seen.any(axis=0) - 1, 1)
+    groups = RowsByMap.of(table.pair_labels(), classes), RowsByMap.of(table.seen.any(axis=0) - 1, 1)
     # Training has no extreme values.
     channels = prepared.channels.replace(extremes=None)
 

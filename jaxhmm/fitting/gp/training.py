@@ -19,7 +19,7 @@ from jaxhmm.inference.particle.features import make_basis
 from jaxhmm.inference.particle.maps import (
     Examples,
     GaussianProcesses,
-    Grouping,
+    RowsByMap,
     Solution,
     fingerprint,
     ridge_of,
@@ -103,7 +103,7 @@ def train(
     key: PRNGKeyArray,
     table: JoinedRows,
     channels: Channels,
-    groupings: tuple[Grouping, Grouping],
+    groupings: tuple[RowsByMap, RowsByMap],
     first: Float[Array, "latent rows"],
     memory: Bool[ArrayLike, ""],
     rounds: Int[ArrayLike, ""],

@@ -28,6 +28,7 @@ class LabelledFit(Fit):
         candidates: Each one's `name`, held-out `brier` and `accuracy`, scored `rows`, tempering
             `power` and `weight` in the blend.
         held_out: How rows were held out, in words.
+        remarks: Further lines of the summary: the forgetting and sharpness that were chosen.
     """
 
     chosen: str = static(kw_only=True)

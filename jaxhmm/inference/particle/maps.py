@@ -76,7 +76,7 @@ class Examples(Block):
         cls,
         inputs: Float[Array, "latent rows"],
         targets: Float[Array, "outputs rows"],
-        grouping: "Grouping",
+        grouping: "RowsByMap",
     ) -> Self:
         inputs, targets = (jnp.moveaxis(x[:, grouping.rows], 0, 1) for x in (inputs, targets))
         return cls(inputs, targets, grouping.weight, grouping.owner)
@@ -104,7 +104,7 @@ class Examples(Block):
         return jax.lax.map(of_block, self)
 
 
-class Grouping(NamedTuple):
+class RowsByMap(NamedTuple):
     """Which row sits where in the blocks of `Examples`."""
 
     rows: Int[Array, "blocks rows"]
@@ -112,7 +112,7 @@ class Grouping(NamedTuple):
     owner: Float[Array, "blocks maps"]
 
     @classmethod
-    def of(cls, owners: Int[Array, " rows"], n_maps: int) -> "Grouping":
+    def of(cls, owners: Int[Array, " rows"], n_maps: int) -> "RowsByMap":
         """Group the rows by their map; -1 is none. The shapes do not depend on the values."""
         xp, count = library(owners), len(owners)
         size = min(-(-count // (BLOCKS_PER_MAP * n_maps)), LARGEST_BLOCK)

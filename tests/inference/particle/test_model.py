@@ -6,7 +6,7 @@ from support.particle import plain_features, plain_posterior, small_model
 
 import jaxhmm as jh
 from jaxhmm.core.unconstrained import Coordinates
-from jaxhmm.inference.particle.maps import Grouping
+from jaxhmm.inference.particle.maps import RowsByMap
 
 
 def curved():
@@ -62,7 +62,7 @@ def test_grouping_gives_each_map_exactly_its_rows():
         rng = np.random.default_rng(seed)
         maps = rng.integers(1, 6)
         owners = rng.choice(maps + 1, rng.integers(1, 300), p=rng.dirichlet([0.3] * (maps + 1))) - 1
-        rows, weight, owner = Grouping.of(owners, maps)
+        rows, weight, owner = RowsByMap.of(owners, maps)
         for number in range(maps):
             found = rows[weight * owner[:, number, None] > 0]
             assert found.tolist() == np.flatnonzero(owners == number).tolist()

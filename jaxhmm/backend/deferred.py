@@ -20,6 +20,9 @@ from jaxtyping import Array, PyTree
 from jaxhmm.backend import platform
 from jaxhmm.backend.numerics import float_dtype, is_traced
 
+# Within a deferred call: whether an accelerator's schedule is being compiled for a CPU.
+EMULATING = contextvars.ContextVar("emulating", default=False)
+
 
 def call(
     function: Callable[[Any, Any], Any],
@@ -111,6 +114,8 @@ def _is_ours(structure: Any) -> bool:
 
 
 def _work(accelerator: bool, *arrays: Array, body: _Body, kinds: tuple, forced: bool) -> list:
+    if forced and not accelerator:
+        body = body._replace(switches=body.switches | {(EMULATING, True)})
     return body.run_once(accelerator or forced, *arrays)
 
 
@@ -122,7 +127,9 @@ def _types(*given: Any, kinds: tuple, **_: Any) -> list:
 
 _PRIMITIVE = Primitive("jaxhmm_deferred")
 _PRIMITIVE.multiple_results = True
-_PRIMITIVE.def_impl(lambda *arrays, **given: _work(platform.is_accelerator(), *arrays, **given))
+_PRIMITIVE.def_impl(
+    lambda *arrays, **given: _work(jax.default_backend() != "cpu", *arrays, **given)
+)
 _PRIMITIVE.def_abstract_eval(_types)
 mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_work, False)), platform="cpu")
 mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(partial(_work, True)))

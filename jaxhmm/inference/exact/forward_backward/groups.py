@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxhmm.backend import deferred, xla
 from jaxhmm.chains.graphs import Graph
 
 # Separate states make a graph that grows with their square, and takes as long to compile.
@@ -88,7 +89,7 @@ class Grouping(NamedTuple):
     def each(self, function: Callable[..., tuple], *rows: Any) -> tuple:
         if not self.unrolled:
             return jax.vmap(function)(*rows)
-        return tuple(map(list, zip(*map(jax.jit(function), *rows), strict=True)))
+        return tuple(map(list, zip(*map(_traced_once(function), *rows), strict=True)))
 
     def scan(
         self, step: Callable, carry: Any, rows: Any, first: int = 0, reverse: bool = False
@@ -98,8 +99,13 @@ class Grouping(NamedTuple):
             numbers = np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
             items = jax.tree.map(lambda array: array[first:], (numbers, rows))
             return lax.scan(lambda carry, item: step(carry, *item), carry, items, reverse=reverse)
-        step, found = jax.jit(step), {}
+        step, found = _traced_once(step), {}
         for number in range(first, len(rows))[:: -1 if reverse else 1]:
             carry, found[number] = step(carry, np.int32(number), rows[number])
         columns = zip(*(found[number] or () for number in sorted(found)), strict=True)
         return carry, tuple(map(list, columns))
+
+
+def _traced_once(step: Callable) -> Callable:
+    # A CPU's compiler takes minutes and gigabytes to fuse a group's steps in logs.
+    return jax.jit(xla.apart(step) if deferred.EMULATING.get() else step)

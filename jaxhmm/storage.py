@@ -32,7 +32,7 @@ BLOCK_MODULES = (
     *registry.modules(),
     "inference.kernel.model",
     "inference.particle.model",
-    "fitting.labelled.fit",
+    "inference.tempered",
     "fitting.bayes.report",
 )
 # What earlier releases called things: old class name to new and, by new class name, old field

@@ -35,10 +35,6 @@ _OLD_EMITTERS = (
 ) * (jax.__version_info__ < (0, 11))
 QUICK: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 1))
 QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
-# A program of under 1,000 flops runs on the calling thread; a larger one is handed to another,
-# which takes 25 microseconds or more. Fusion repeats work, so a tiny program may fit without it.
-UNFUSED: Effort = (*QUICK, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner,fusion"))
-SERIAL_BYTES = 512  # with any larger array, XLA shares the operations out between threads
 
 
 # Up to this many values in a pass, a job is over before faster code would repay its compilation.

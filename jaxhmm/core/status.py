@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu
 from jaxhmm.core import validity
 from jaxhmm.inputs.messages import InputError, Message, Place
-from jaxhmm.inputs.series import Data, Names, Rows
+from jaxhmm.inputs.series import Data, Rows
 
 # Rounding must stay under this share of the noise.
 RESOLUTION = 1 / 64
@@ -185,14 +185,6 @@ def check_data(
             if code is Status.MISSING_COVARIATE:
                 raise InputError(place, " is missing, but every transition needs its covariates.")
             raise InputError(place, f" is {value}, but the regimes are 0 to {n_regimes - 1}.")
-
-
-def check_input(rows: Rows, n_regimes: int, log_table: bool = False, where: str = "") -> None:
-    """`check_data` for one bare series."""
-    try:
-        check_data(Data([rows], False, Names()), n_regimes, log_table)
-    except InputError as error:
-        raise InputError(error.message.parts[0], where, *error.message.parts[1:]) from None
 
 
 def check_resolved(data: Data, model: PyTree) -> None:

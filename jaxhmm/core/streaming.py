@@ -22,7 +22,6 @@ from jaxhmm.core.results import State
 from jaxhmm.inputs.series import Data, Rows
 
 MOST_PACKED = 1024  # values in a state
-UNFUSED_TERMS = range(6, 65)  # with fewer a fused step fits too, and with more neither does
 
 
 def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
@@ -86,19 +85,7 @@ def _recast(array: Array, dtype: np.dtype) -> Array:
     return array.view(dtype) if "f" in (array.dtype.kind, dtype.kind) else array.astype(dtype)
 
 
-def _effort(
-    plan: Plan, packing: _Packing, arrays: list[Any], words: Array, row: Rows
-) -> xla.Effort:
-    """Unfused, for the sizes at which only that keeps a step on the calling thread."""
-    sizes = plan.sizes
-    terms = sizes.regimes * sizes.channels + sizes.order
-    small = max(len(words), sizes.regimes**2) * words.dtype.itemsize <= xla.SERIAL_BYTES
-    if sizes.light and terms in UNFUSED_TERMS and small:
-        return xla.UNFUSED
-    return compiled.effort_for(plan, row)
-
-
-@traces.kept(2, _effort)
+@traces.kept(2, lambda plan, packing, arrays, words, row: compiled.effort_for(plan, row))
 def _packed_step(
     plan: Plan, packing: _Packing, arrays: list[Any], words: Array, row: Rows
 ) -> tuple[Array, Array]:

@@ -249,7 +249,8 @@ def _budgets(job: Job, spec: Specification, batches: tuple[Padded, ...], count: 
         most = (job.n_starts or 1) - spec.keeps_numbering
         budget = Budget(min(most, MOST_LANES) or 1, most, most, most, False)
     elif spec.states > max(MANY_STATES, regimes):  # each step is dear, and there are few maxima
-        budget = Budget(4, 4, 4, 12, False)
+        most = int(np.clip(2**14 // spec.states, 3, 12))
+        budget = Budget(4, 4, 4, most, False)
     elif _rows(batches) <= SHORT:
         most = 96 if regimes == 2 else 192
         budget = Budget(MOST_LANES, first if regimes == 2 else 24, most // 2, most, False)

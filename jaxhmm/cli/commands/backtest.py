@@ -105,7 +105,8 @@ def _explain_failure(data: FileData, series: FileSeries, values: np.ndarray, mod
     from jaxhmm.inputs.series import read
 
     with worded_for(data, [series]):
-        rows = read(values, series.exog, series.covariates)
+        y = pl.DataFrame(values, data.signals_of(series), orient="row")
+        rows = read(y, series.exog, series.covariates)
         check_data(rows, model.n_regimes, support=model.emission.support)
     say(f"{series.name!r} has no estimates; a backtest of it alone says why.")
 

@@ -11,7 +11,7 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import map_in_batches
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan, Task
-from jaxhmm.core.constraints import Angle, CholeskyFactor, wrapped
+from jaxhmm.core.constraints import Angle, angle, positive, real, wrapped
 from jaxhmm.core.unconstrained import Parameter, parameters_of, with_parameters
 from jaxhmm.fitting.hmm.training import FitRows, Padded
 from jaxhmm.inference.exact.model import HMM
@@ -31,11 +31,11 @@ def unwrapped(item: Parameter) -> np.ndarray:
 
 
 def representative(draws: HMM) -> HMM:
-    """Each parameter's median; its mean where medians would leave its set."""
+    """Each parameter's median; its mean where medians could leave its set."""
     found = {}
     for path, item in parameters_of(draws).items():
         values, constraint = unwrapped(item), item.constraint
-        joint = constraint.is_probability or isinstance(constraint, CholeskyFactor)
+        joint = constraint not in (real, positive, angle)
         centre = values.mean(0, float) if joint else np.median(values, 0)
         centre = wrapped(centre) if isinstance(constraint, Angle) else centre
         found[path] = np.where((values == values[0]).all(0), item.value[0], centre).astype(

@@ -251,7 +251,11 @@ def advance(
         overlap = matmul(reference, density.objective.by_regime(weights).T)
         trace = Trace(target.spec.plan.arrays_of(model), state.logdensity, overlap)
         walker = Walker(position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning))
-        return walker, Leap(trace, position, info.is_divergent)
+        # To stop where the density ends, as a GARCH's does with its stationarity, biases nothing.
+        ends = (
+            info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
+        )
+        return walker, Leap(trace, position, info.is_divergent & jnp.isfinite(ends))
 
     def step(walkers: Walker, number: Array) -> tuple[Walker, Leap]:
         keys = keys_at(schedule.seed, schedule.done + number, chains)

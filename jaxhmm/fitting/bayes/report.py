@@ -33,7 +33,7 @@ PerRow = Float[Array, "... rows regimes"] | list[Float[np.ndarray, "rows regimes
 class BayesFit(Fit):
     """Draws from the posterior of a Markov-switching model. `jh.save` keeps it whole.
 
-    Its `model` has each parameter's posterior median, or the mean for probabilities and matrices.
+    Its `model` has each parameter's posterior median, or its mean if it has joint constraints.
 
     Attributes:
         draws: A batch of `n_chains * n_draws` models, one chain after another, whose regimes are

@@ -105,7 +105,7 @@ def _by_criterion(data: Data, options: FitOptions, most: int, labelled: int) -> 
                 break
     probs = np.zeros(most + 1)
     probs[list(fits)] = [np.exp((float(fits[best].bic) - float(a.bic)) / 2) for a in fits.values()]
-    text = "This model is not conjugate, so BIC gives the probabilities of its number of regimes."
+    text = "For this model or these data, BIC gives the probabilities of the number of regimes."
     return _at(fits[best], probs / probs.sum(), Message(text))
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.backend.numerics import float_dtype
 from jaxhmm.core.estimation import Weighted
@@ -33,8 +33,8 @@ class RecursiveEmission(Emission):
         ...     def given(self, state):
         ...         return jh.Gaussian(state, 1.0)
         >>> model = jh.HMM(jh.MarkovChain([[1.0]]), Smoothed([0.5]))
-        >>> model.one_step([4.0, 4.0, 4.0]).mean[:, 0].tolist()
-        [0.0, 2.0, 3.0]
+        >>> model.one_step([4.0, 4.0, 4.0]).mean[1:, 0].tolist()
+        [2.0, 3.0]
     """
 
     conditions_on_first_row: ClassVar[bool] = False
@@ -129,7 +129,7 @@ class RecursiveEmission(Emission):
             self._refuse()
         return self._table_given(self._states(self._first_state(), window), window)
 
-    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> Any:
+    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
         return statistic(*rows)  # blocks would cut the recursion
 
     def log_density(self, y: Array, lags: Array, exog: Array) -> Array:

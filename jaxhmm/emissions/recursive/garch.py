@@ -255,7 +255,7 @@ class Garch(RecursiveEmission):
         return np.zeros(self.n_channels, bool)  # `weak_prior` holds a regime off repeated values
 
     def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        """Each regime's own mean and variance, with dynamics from a wide range."""
+        # Each regime's own mean and variance, with dynamics from a wide range.
         mean, variance = weighted_moments(window, weights)
         # Regimes that have the same rows must get the same start.
         shares = weights.sum(1, keepdims=True) / weights.sum()
@@ -301,7 +301,7 @@ class Garch(RecursiveEmission):
         return self.replace(**{name: self._each(name) for name in trainable(self)})
 
     def statistics(self, data: Window, weights: Array, context: FitContext) -> _Scores:
-        """One pass in forward mode: each regime's rows depend on its own parameters alone."""
+        # One pass in forward mode: each regime's rows depend on its own parameters alone.
         weights, anchor = super().statistics(data, weights, context).weights, self._expanded()
         free, each = free_of(anchor), jnp.where(data.observed, weights[:, None], 0)
 
@@ -335,7 +335,7 @@ class Garch(RecursiveEmission):
         return self
 
     def precondition(self, statistics: _Scores, gradient: Free, context: FitContext) -> Free:
-        """A step of the method of scoring, in the coordinates that are neither held nor pinned."""
+        # A step of the method of scoring, in the coordinates that are neither held nor pinned.
         names, shape = sorted(gradient), (self.n_regimes, self.n_channels)
         spread = [per_channel(gradient[n], *shape) * gradient[n].size for n in names]
         slopes = jnp.stack(spread, -1) / math.prod(shape)

@@ -23,6 +23,8 @@ from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Message, Option
 from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
 
+MANY_ROWS = 2**17  # in one refit of all series
+
 
 @overload
 def walk_forward(
@@ -131,8 +133,9 @@ class _Walk:
 
     def run(self, options: FitOptions, report: Callable[[int], None]) -> Refitter:
         opening = min(self.first, self.window)
-        # One size for every window, so that each program compiles once.
+        # One size for every window, so that each program compiles once; two, if there is much work.
         size = series.bucket(min(self.window, self.end - 1), series.FIT_REPEATS)
+        half = size // 2 if size * len(self.lengths) > MANY_ROWS else 0
         small = series.bucket(opening, series.FIT_REPEATS)
         first = self.training(self.first - opening, self.first, small, self.lengths > self.first)
         refitter = Refitter(first, options, self.data.names)
@@ -146,7 +149,7 @@ class _Walk:
         for now in range(self.first, self.end, self.step):
             report(now - self.first)
             start, live = max(0, now - self.window), (self.lengths > now) & (self.status == 0)
-            training = self.training(start, now, size, live)
+            training = self.training(start, now, half if now - start <= half else size, live)
             if now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
                 poor = ~replaced | (refitter.estimates.grade >= degeneracy.THIN)

@@ -64,7 +64,7 @@ def _each_draw(plan: Plan, task: Task, arrays: list[Any], batch: Padded) -> tupl
     rows = compiled.as_floats(batch.rows)
 
     def one(arrays: list[Any]) -> tuple[Array, Array]:
-        engine = plan.engine(arrays)
+        engine: Any = plan.engine(arrays)
         each = jax.vmap(lambda rows, length: task(engine, engine.init(), rows, length, None)[1])  # type: ignore[arg-type]
         return tuple(each(rows, batch.lengths)[:2])  # type: ignore[return-value]
 

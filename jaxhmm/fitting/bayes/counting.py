@@ -164,7 +164,8 @@ def count(
     prior: Prior | None,
 ) -> Count:
     """Up to `most` regimes. The first `labelled` are in use anyway, and keep their numbers."""
-    lanes, rng, path = max(chains.n_chains, FEWEST_LANES), np.random.default_rng(chains.seed), 0
+    lanes, rng = max(chains.n_chains, FEWEST_LANES), np.random.default_rng(chains.seed)
+    path: Array | int = 0
     with chains.reporting("Looking for regimes", None) as looking:
         for room in sorted({min(max(QUICK_ROOM, labelled), most), most}):
             target = target_of(room)
@@ -182,7 +183,8 @@ def count(
 
 def _tallied(sweeps: Sweeps, prior: Prior, labelled: int) -> Count:
     regimes, lanes, chains = sweeps.target.n_regimes, len(sweeps.states.path), sweeps.chains
-    tally, best, stickiness = np.zeros((lanes, regimes + 1)), {}, []
+    tally, stickiness = np.zeros((lanes, regimes + 1)), []
+    best: dict[int, tuple[float, np.ndarray]] = {}
     for done in range(0, chains.n_draws, THINNING):
         if done >= FEWEST_STEPS and tally.sum(0).max() >= SETTLED * tally.sum():
             break

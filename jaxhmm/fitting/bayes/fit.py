@@ -108,11 +108,15 @@ def fit_bayes(
     given = dict(locals())
     inputs = [given.pop(name) for name in ("y", "exog", "covariates", "labels")]
     least = {"max_regimes": 2, "n_chains": 1, "n_warmup": 0, "n_draws": FEWEST_DRAWS}
-    max_regimes, *sizes = (check_count(name, given.pop(name), n) for name, n in least.items())
-    options = FitOptions(**given | {"key": None})
+    sizes = {name: check_count(name, given.pop(name), n) for name, n in least.items()}
+    max_regimes, seed = sizes.pop("max_regimes"), _seed(given.pop("key"))
+    options = FitOptions(**given)
     _check(options)
     data = series.read(*inputs, names=options.names)
-    chains, precision = Chains(*sizes, _seed(key)), float_dtype()  # type: ignore[call-arg]
+    chains, precision = (
+        Chains(sizes["n_chains"], sizes["n_warmup"], sizes["n_draws"], seed),
+        float_dtype(),
+    )
     with widest_floats():
         beginning = starting.beginning(data, options, max_regimes, chains)
         with chains.reporting("Sampling", chains.n_warmup + chains.n_draws) as chains:
@@ -164,7 +168,7 @@ def _sampled(beginning: Beginning, prior: Prior | None, chains: Chains) -> Drawn
             reference = reference[np.asarray(appraise(target, first, occupancy).order)]
         trace = sweeps.sample(reference)
     else:
-        reference = appraise(target, anchor, np.ones_like(occupancy)).weights
+        reference = np.asarray(appraise(target, anchor, np.ones_like(occupancy)).weights)
         geometry, position = nuts.geometry_of(target, occupancy)
         trace, _, diverged = nuts.NoUTurn(target, geometry, position, chains, reference).sample()
         divergent = float(np.mean(diverged))
@@ -204,14 +208,19 @@ def _fit_of(
         emission=drawn.models.emission.storable(precision), **data.names._asdict()
     )
     model, draws = jax.tree.map(rounded, (averaging.representative(draws), draws))
+    plan, arrays = model.plan()
     totals = dispatch.apply(
-        *model.plan(), compiled.likelihood_task, data, None, None, lambda r: r.log_likelihood
+        plan, arrays, compiled.likelihood_task, data, None, None, lambda r: r.log_likelihood
     )
     total = sum(np.sum(np.asarray(each), dtype=float) for each in jax.tree.leaves(totals))
-    facts = np.float64(total), np.bool(not problems), beginning.n_regimes_probs, r_hat, ess
-    total, converged, *facts = map(rounded, facts)
     return BayesFit(
-        *(model, total, converged, draws, *facts),
+        model=model,
+        log_likelihood=rounded(np.float64(total)),
+        converged=rounded(np.bool(not problems)),
+        draws=draws,
+        n_regimes_probs=rounded(beginning.n_regimes_probs),
+        r_hat=rounded(r_hat),
+        ess=rounded(ess),
         training=tuple(tuple(jax.tree.map(np.array, part)) for part in data.parts),
         is_list=data.is_list,
         n_chains=chains.n_chains,
@@ -235,7 +244,7 @@ def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Message]]:
         names = (
             entry_name(p, index) for p, a in values.items() for index in np.ndindex(a.shape[1:])
         )
-        return next(itertools.islice(names, place, None), "the log density")
+        return next(itertools.islice(names, int(place), None), "the log density")
 
     worst, fewest, problems = np.nanargmax(r_hat), np.nanargmin(ess), []
     more = Option("n_draws", max(4 * chains.n_draws, 1000))

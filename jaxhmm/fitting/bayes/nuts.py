@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul
@@ -41,13 +41,13 @@ PROBED_AT_ONCE = 4
 LOG_WIDTH, ODDS_WIDTH, ROW_WIDTH = 2.5, 5.0, 10.0
 WINDOWS = (0.15, 0.25, 0.4, 0.2)  # shares of the warm-up; the last adapts only the step size
 
-Position = Float[Array, " moving"]
+Position = Float[Any, " moving"]  # on the host or on the device
 
 
 class Geometry(NamedTuple):
     """The coordinates that move, and their vague prior, which is Gaussian."""
 
-    moving: Int[Array, " moving"]
+    moving: Int[Any, " moving"]
     centre: Position
     width: Position
     scale: Position  # about the posterior's standard deviation
@@ -61,8 +61,8 @@ class Walker(NamedTuple):
     position: Position
     log_density: Float[Array, ""]
     gradient: Position  # in the whitened coordinates
-    step_size: Float[Array, ""]
-    tuning: Float[Array, " 5"]  # the state of its dual averaging
+    step_size: Float[Any, ""]
+    tuning: Float[Any, " 5"]  # the state of its dual averaging
 
 
 class LogPosterior:
@@ -142,10 +142,13 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
     variance = np.zeros_like(origin)
     variance[moving] = _probed(target, geometry, np.tile(origin[moving], (len(moving), 1)))[2]
     scale = np.sqrt(np.where(np.isfinite(variance) & (variance > 0), variance, 0))
-    centres, widths, scales = {}, {}, coordinates.shaped(scale)
+    centres: dict[str, Any] = {}
+    widths: dict[str, Any] = {}
+    scales = coordinates.shaped(scale)
     for path, free in coordinates.shaped(origin).items():
         constraint, unit = coordinates.items[path].constraint, scales[path] * occupancy.sum() ** 0.5
-        centres[path], reach = free, np.zeros_like(free)
+        reach: Any = 0
+        centres[path] = free
         if path.startswith(CHAIN) or constraint.is_probability:
             centres[path], reach = 0, 0 if constraint.is_logarithmic else np.abs(free)
         elif free.shape[:1] == occupancy.shape:  # all regimes must have one prior
@@ -196,10 +199,10 @@ def _stretch(root: np.ndarray, positions: Float[np.ndarray, "draws moving"]) -> 
 
 class Schedule(NamedTuple):
     seed: Seed
-    done: Int[Array, ""]
-    count: Int[Array, ""]  # the steps to take
-    adapts: Bool[Array, ""]
-    afresh: Bool[Array, ""]  # whether a window of the warm-up begins
+    done: np.int32
+    steps: np.int32  # to take
+    adapts: np.bool
+    afresh: np.bool  # whether a window of the warm-up begins
 
 
 class Leap(NamedTuple):
@@ -267,7 +270,7 @@ def advance(
     trace = Trace(models, walkers.log_density, jnp.zeros((chains, regimes, regimes)))
     with gaps.ruled_out(target.spec.whole_rows):
         like = Leap(trace, walkers.position, jnp.zeros(chains, bool))
-        return recorded(step, walkers, schedule.count, like)
+        return recorded(step, walkers, jnp.asarray(schedule.steps), like)
 
 
 class NoUTurn:

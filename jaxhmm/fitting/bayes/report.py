@@ -41,6 +41,9 @@ class BayesFit(Fit):
         n_regimes_probs: Entry k is the probability that k regimes are in use.
         r_hat: The highest R-hat of any parameter. It is near 1 if the chains agree.
         ess: The lowest effective sample size of any parameter.
+        training: The training rows: for each series, `y`, `exog`, `covariates` and `labels`.
+        is_list: Whether they were given as a list.
+        imaginary: The strength and the stickiness of `prior`.
         n_chains: The number of chains.
         sampler: `"Gibbs"` or `"NUTS"`.
         stickiness: The posterior median of the hierarchical prior's imaginary stays, if that
@@ -53,11 +56,11 @@ class BayesFit(Fit):
     n_regimes_probs: Float[Array, " numbers"]
     r_hat: Float[Array, ""]
     ess: Float[Array, ""]
-    training: tuple[tuple[Any, ...], ...]  # the fields of each series' `Rows`
+    training: tuple[tuple[Any, ...], ...]
     is_list: bool = static()
     n_chains: int = static()
     sampler: str = static()
-    imaginary: tuple[float, float] = static()  # the fields of the `Prior`
+    imaginary: tuple[float, float] = static()
     stickiness: float | None = static(default=None)
 
     @property
@@ -146,7 +149,8 @@ class BayesFit(Fit):
     def _averaged(self, task: Task, y: Any, *inputs: SideInput) -> Any:
         data = self._read(y, *inputs)
         # The representative model's own pass refuses bad input, and gives the result its form.
-        results = dispatch.apply(*self.model.plan(), task, data, None, None)
+        plan, arrays = self.model.plan()
+        results = dispatch.apply(plan, arrays, task, data, None, None)
         each = [
             (_mean(probs), *_band(probs, BAND), _log_mean(terms))
             for probs, terms in averaging.by_draw(self.draws, task, data)
@@ -227,7 +231,7 @@ class BayesFit(Fit):
         """
         data = self._read(y, exog, covariates, labels)
         parts, several = data.series(), data.is_list or data.parts[0].y.ndim > 2
-        draws = averaging.thinned(self.draws, sum(len(a.y) for a in parts) * self.n_regimes)
+        draws: Any = averaging.thinned(self.draws, sum(len(a.y) for a in parts) * self.n_regimes)
         futures = [
             series.split(role, value, len(parts)) if several else [value]
             for role, value in (
@@ -255,7 +259,7 @@ class BayesFit(Fit):
         posterior = {path: self._by_chain(averaging.unwrapped(a)) for path, a in items.items()}
         regimes = self.model.regime_names or range(self.n_regimes)
         dims = {p: ["regime"] for p, a in posterior.items() if a.shape[2:3] == (len(regimes),)}
-        layout = {"coords": {"regime": list(regimes)}, "dims": dims}
+        layout: dict[str, Any] = {"coords": {"regime": list(regimes)}, "dims": dims}
         if arviz.__version__.startswith("0."):
             return arviz.from_dict(posterior, **layout)
         return arviz.from_dict({"posterior": posterior}, **layout)

@@ -30,7 +30,7 @@ class Beginning(NamedTuple):
     occupancy: np.ndarray
     n_regimes_probs: np.ndarray
     is_conjugate: bool
-    notices: tuple[Message, ...] = ()
+    notices: tuple[str, ...] = ()
     problems: tuple[Message, ...] = ()  # that keep the fit from `converged`
     path: Any = NO_REGIME  # to begin from, rather than the job's model
     prior: Prior | None = None  # under which that was found
@@ -131,7 +131,8 @@ def _by_hierarchy(
         return Target.of(job_with(n_regimes=room, initial="free")._replace(rows=rows))
 
     count = counting.count(target_of, most, labelled, chains, options.prior)
-    number, problems = int(count.probs.argmax()), ()
+    number = int(count.probs.argmax())
+    problems: tuple[Message, ...] = ()
     if np.ptp(count.by_chain[:, number]) > DISAGREEMENT:
         text = "The chains disagree on the number of regimes; try a larger "
         problems = (Message(text, Option("n_draws"), ", or give ", Option("n_regimes"), "."),)

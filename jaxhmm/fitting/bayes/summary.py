@@ -58,7 +58,7 @@ def _estimates(fit: Any) -> list[str]:
     by_construction = reference_entries(model)
 
     def cell(line: Line, regime: int) -> tuple[str, str]:
-        own = values[line.path]
+        own: Any = values[line.path]
         first = (regime,)[: own.ndim - 1 - len(line.index)]
         draws, is_probability = (
             own[:, *first, *line.index],

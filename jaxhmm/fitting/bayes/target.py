@@ -116,13 +116,13 @@ class Trace(NamedTuple):
     """What a sampler keeps of each step, on leading axes of chains and steps."""
 
     arrays: list[Any]
-    log_density: Float[Array, "..."]  # up to a constant
+    log_density: Float[Any, "..."]  # up to a constant
     overlap: Float[Array, "... regimes regimes"]  # the rows that a reference's regimes share
 
 
 def keys_at(seed: Seed, step: Array, chains: int) -> PRNGKeyArray:
     """Each chain's key for one step, however the steps are cut into calls."""
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
     return jax.random.split(jax.random.fold_in(key, step), chains)
 
 

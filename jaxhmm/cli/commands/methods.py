@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jaxhmm as jh
 from jaxhmm.cli.commands.shapes import AUTO, counts, hmm_arguments, n_candidates, with_durations
@@ -37,7 +37,7 @@ class FitRequest:
     durations: DurationOptions
     kernel: KernelOptions
     particle: ParticleOptions
-    criterion: str | None = None
+    criterion: Literal["bic", "aic", "cv"] | None = None
     ordinal: bool = False
     seed: int | None = None
 

@@ -25,7 +25,7 @@ class AverageOfDraws:
         return self.draws.init()
 
     def filter(
-        self, y: np.ndarray, *, state: State | None = None, key: Any = None, **inputs: np.ndarray
+        self, y: np.ndarray, *, state: State | None = None, key: Any = None, **inputs: Any
     ) -> Posterior:
         """Only `probs` and `state` are of all the rows."""
         before, probs = state, []

@@ -35,10 +35,13 @@ def jacobi(matrix: Matrices) -> Eigen:
     source = np.arange(2 * half)
     source[circle] = np.roll(circle, 1)
     pair, is_first = source % half, (source < half)[:, None]
+    negligible = 4 * jnp.finfo(matrix.dtype).eps * abs(lanes).max(axis=(0, 1)) * (size > 2)
 
     def rotate_pairs(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         current, vectors = carry
         gap, twice = current[second, second] - current[first, first], 2 * current[first, second]
+        # Between equal eigenvalues, rounding error alone would give a large rotation.
+        twice = jnp.where(abs(twice) > negligible, twice, 0)
         radius = abs(gap) + jnp.hypot(gap, twice)
         tangent = jnp.where(gap < 0, -twice, twice) / jnp.where(radius > 0, radius, 1)
         cos = jax.lax.rsqrt(1 + tangent**2)[pair]

@@ -146,7 +146,8 @@ def test_the_gp_is_chosen_where_the_dynamics_are_not_linear():
     fit = jh.fit_labelled(*world.training(keys[1], series=20, rows=128))
     assert isinstance(fit.model, jh.SwitchingGP)
     assert fit.chosen.startswith("GP")
-    assert fit.chosen in fit.summary().splitlines()[-2]
+    assert fit.chosen in fit.summary().splitlines()[-1]
+    assert not fit.notices, "the GP assumes no length of the runs"
     truth = ajirak.short_test(keys[2], 1000)
     assert np.mean(fit.model.filter(world.signals(keys[3], truth)).regimes == truth) > 0.94
 

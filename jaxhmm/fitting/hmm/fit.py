@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing, where_flagged, widest_floats
+from jaxhmm.backend.numerics import (
+    float_dtype,
+    is_float_array,
+    is_traced,
+    is_tracing,
+    where_flagged,
+    widest_floats,
+)
 from jaxhmm.backend.progress import progress
 from jaxhmm.core import dispatch
 from jaxhmm.fitting.hmm import diagnosis, outliers, repeats
@@ -109,6 +116,9 @@ def fit_hmm(
     given = dict(locals())
     inputs = [given.pop(name) for name in ("y", "exog", "covariates", "labels")]
     options = FitOptions(**given)
+    if start is not None and key is not None and (n_starts or 1) == 1:
+        cause = " draws the starts, but ", Option("start"), " is the only one; add "
+        raise InputError(Option("key"), *cause, Option("n_starts"), ".")
     return fit_data(series.read(*inputs, names=options.names), options)
 
 
@@ -171,10 +181,13 @@ def job_of(data: Data, options: FitOptions, model: HMM) -> tuple[Job, repeats.Re
     repeated = repeats.survey(rows, channels, plan.sizes.regimes, concrete)
     xp: Any = jnp if is_traced((model, vars(prior))) else np
 
-    def for_all(value: Any, *shape: int) -> Any:
-        return xp.broadcast_to(xp.asarray(value, float_dtype()), (fits, *shape))
+    def for_all(value: Any, *shape: int, dtype: Any = None) -> Any:
+        return xp.broadcast_to(xp.asarray(value, dtype or float_dtype()), (fits, *shape))
 
-    arrays = [for_all(a, *np.shape(a)[len(model.batch_shape) :]) for a in model.plan()[1]]
+    rank, arrays = len(model.batch_shape), []
+    for leaf in model.plan()[1]:  # a user's emission may hold integers too
+        kept = None if isinstance(leaf, float) or is_float_array(leaf) else leaf.dtype
+        arrays.append(for_all(leaf, *np.shape(leaf)[rank:], dtype=kept))
     given = Hyperparameters(
         resolution=repeated.resolution,
         comparable=repeated.comparable,

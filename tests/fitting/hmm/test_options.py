@@ -174,6 +174,7 @@ def test_a_grid_of_covariates_gives_a_chain_for_each():
         ({"switching": ["ar"]}, "switching"),
         ({"tied": ["emission.sd[0]", "emission.sd[1]"]}, "tied"),
         ({"tied": [("emission.sd[0]", "emission.sd[1]")], "switching": ["level"]}, "tied"),
+        ({"start": START, "key": jax.random.key(0)}, "key"),
         ({"prior": 1.0}, "prior"),
         ({"tol": -1}, "tol"),
     ],

@@ -153,3 +153,25 @@ def test_no_fitting_module_asks_for_a_blocks_type_or_spells_a_fields_path():
                 ):
                     named = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
                     assert not named & blocks, f"{path}: {text}"
+
+
+def test_a_chain_is_fitted_to_a_table_of_log_likelihoods():
+    table = np.where(np.eye(2, dtype=bool)[Z], 0, -np.inf)
+    fit = jh.fit_hmm(table, start=jh.HMM(jh.MarkovChain(MATRIX, [0.5, 0.5]), jh.Precomputed(2)))
+    assert_allclose(fit.model.chain.transition[:, 1], [2 / 150, 148 / 149], rtol=1e-3)
+    assert (fit.n_params, fit.notices) == (3, ())
+
+
+def test_an_own_family_may_hold_integers_and_functions():
+    class Picked(jh.Emission):
+        centres: jax.Array = jh.parameter()
+        places: jax.Array
+        shape: object
+
+        def log_density(self, y, lags, exog):
+            return self.shape(y - self.centres[self.places])
+
+    emission = Picked([3.0, 1.0], jnp.array([1, 0]), jax.scipy.stats.norm.logpdf)
+    y = 4 * Z + np.random.default_rng(0).normal(size=300)
+    fit = jh.fit_hmm(y, start=jh.HMM(jh.MarkovChain(MATRIX), emission))
+    assert_allclose(fit.model.emission.centres, [y[Z == 1].mean(), y[Z == 0].mean()], atol=0.02)

@@ -32,7 +32,9 @@ def _option(option: Option) -> str:
 def _spelled(value: object) -> str:
     if isinstance(value, dict):
         return ",".join(f"{name}={own}" for name, own in value.items())
-    return ",".join(map(_spelled, value)) if isinstance(value, list | tuple) else str(value)
+    if isinstance(value, list | tuple):
+        return ",".join(map(_spelled, value)).replace(", ", ",")  # one word for the shell
+    return str(value)
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

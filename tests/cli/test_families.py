@@ -95,6 +95,8 @@ def test_a_value_outside_the_support_is_refused_by_line_and_column():
         ("fit --stickiness nan", "--stickiness must be"),
         ("fit --tol inf", "--tol must be"),
         ("fit --tied nothing,else", "nothing"),
+        ("fit --tied ,", "--tied takes entries"),
+        ("fit --tied emission.sd[0] --columns step", "--tied chain.transition[0,0],chain"),
         ("fit --criterion cv", "--criterion picks from a range"),
         ("fit --engine gp --prior 1", "no use for --prior"),
         ("fit --engine kernel --volatility gjr", "no use for --volatility"),

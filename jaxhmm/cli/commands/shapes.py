@@ -80,6 +80,8 @@ def hmm_arguments(shape: HMMOptions, training: TrainingData, seed: int | None) -
         options["switching"] = _entries(shape.switching)
     if shape.tied is not None:
         options["tied"] = list(map(_entries, shape.tied))
+        if not all(options["tied"]):
+            raise ValueError("--tied takes entries, as in emission.sd[0],emission.sd[1].")
     prior = {"strength": options.pop("prior", None), "stickiness": options.pop("stickiness", None)}
     if prior := {name: value for name, value in prior.items() if value is not None}:
         options["prior"] = jh.Prior(**prior)

@@ -110,7 +110,11 @@ def recover_awkward(problems, seed):
         missed = kind == "rare_episode" and np.min(fit.occupancy) > 2 * np.bincount(regimes).min()
         if excess[-1] > 0.02 or missed:
             problem = f"Problem {number}, {kind}, {len(y):,} rows, K={count}, stay {stay:.3f}"
-            print(f"{problem}: {errors[0]:.1%} wrong, the truth {errors[1]:.1%}", *fit.notices, flush=True)
+            print(
+                f"{problem}: {errors[0]:.1%} wrong, the truth {errors[1]:.1%}",
+                *fit.notices,
+                flush=True,
+            )
     excess = np.array(excess)
     print(f"Within 2 points of the true model's error: {np.sum(excess <= 0.02)} of {problems}")
     print(f"Over 10 points worse, with no notice: {np.sum((excess > 0.1) & ~np.array(noticed))}")

@@ -77,12 +77,12 @@ class Weighted(NamedTuple):
     weights: Float[Array, "regimes ... rows"]
 
 
-class Line(NamedTuple):
+class SummaryLine(NamedTuple):
     """One row of a summary: the same entry of a parameter in each regime."""
 
     label: str
     path: str
-    index: tuple[int, ...] = ()  # without the regime
+    entry: tuple[int, ...] = ()  # its index, without the regime
     # To show a probability as log-odds: another entry's index, or True for its complement.
     against: tuple[int, ...] | bool = False
 
@@ -215,7 +215,7 @@ class Estimable(Block):
                 found[path] = (rare > 0) & ((rare.T * occupancy).T < FEWEST_EVENTS)
         return found
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         """The rows of a summary.
 
         Args:
@@ -224,7 +224,7 @@ class Estimable(Block):
         for path, item in trainable(self).items():
             by_regime = item.value.shape[:1] == (self.n_regimes,)  # type: ignore[attr-defined]
             for index in np.ndindex(item.value.shape[by_regime:]):
-                yield Line(self.label(path, item, index, names), path, index)
+                yield SummaryLine(self.label(path, item, index, names), path, index)
 
     def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
         """An entry's name in words.

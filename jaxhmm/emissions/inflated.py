@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import is_traced, log_sum_exp, matmul, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
-from jaxhmm.core.estimation import FitContext, Free, Line, column_name
+from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
 from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.core.unconstrained import Masks, prefixed, within
 from jaxhmm.emissions.base import (
@@ -388,13 +388,13 @@ class ZeroInflated(TableEmission):
     def storable(self, dtype: np.dtype) -> Self:
         return self.replace(emission=self.emission.storable(dtype))
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in self.emission.summary_lines(names):
             yield line._replace(path=INNER + line.path)
         atoms = np.broadcast_to(0 if self.at is None else np.asarray(self.at), self.n_channels)
         for channel, at in enumerate(atoms):
             name = f"{column_name(names.columns, 'channel', channel)} is " * (len(atoms) > 1)
-            yield Line(f"P({name}exactly {at:g})", "zero", (channel,)[: self.zero.ndim - 1])
+            yield SummaryLine(f"P({name}exactly {at:g})", "zero", (channel,)[: self.zero.ndim - 1])
 
 
 def _is_near(y: Any, at: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.conjugacy import Conjugate
-from jaxhmm.core.estimation import FitContext, Free, Line, column_name
+from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
 from jaxhmm.core.parameters import static
 from jaxhmm.core.unconstrained import Masks, prefixed, within
 from jaxhmm.emissions.base import Collapse, Emission, Follows, Support, TableEmission
@@ -311,7 +311,7 @@ class Product(TableEmission):
     def storable(self, dtype: np.dtype) -> Self:
         return self.replace(parts=tuple(part.storable(dtype) for part in self.parts))
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for f in self.factors:
             columns = tuple(column_name(names.columns, "channel", d) for d in f.channels)
             own = names._replace(columns=columns)

@@ -57,5 +57,5 @@ def test_the_size_of_an_outlier_does_not_change_the_gain():
 def test_a_bad_series_is_named():
     bad = FRAMES[1].copy()
     bad.iloc[3] = np.inf
-    with pytest.raises(ValueError, match="Row 3.* of `y` in series 1 is infinite"):
+    with pytest.raises(ValueError, match=r"Row 3.* of `y` in series 1 is infinite"):
         fitted([FRAMES[0], bad])

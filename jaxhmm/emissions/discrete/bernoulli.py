@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import float_dtype, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
-from jaxhmm.core.estimation import FitContext, Line, column_name
+from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import parameter, static
 from jaxhmm.core.unconstrained import Masks
 from jaxhmm.emissions.base import Blueprint, Support
@@ -185,12 +185,12 @@ class Bernoulli(DiscreteRegression):
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
         return {} if self.n_exog else super().on_boundary(occupancy)
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
             if line.path != "probs":
                 yield line
                 continue
-            channel = (*line.index, 0)[0]
+            channel = (*line.entry, 0)[0]
             words, value = names.alphabets and names.alphabets[channel], self._pairs[channel, 1]
             event = words[-1] if words else f"{value:.10g}"
             if self.n_channels > 1:

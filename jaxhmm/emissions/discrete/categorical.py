@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.backend.numerics import float_dtype, is_traced, log_sum_exp, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import FitContext, Line, column_name, shares
+from jaxhmm.core.estimation import FitContext, SummaryLine, column_name, shares
 from jaxhmm.core.parameters import check_shape, parameter, static
 from jaxhmm.core.unconstrained import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support
@@ -211,7 +211,7 @@ class Categorical(DiscreteRegression):
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
         return {} if self.n_exog else super().on_boundary(occupancy)
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for channel, codes in enumerate(self._codes):
             words, own = (
                 names.alphabets and names.alphabets[channel],
@@ -226,14 +226,18 @@ class Categorical(DiscreteRegression):
                 for v in columns
             }
             if not self.n_exog:
-                yield from (Line(f"P({prefix}{shown[v]})", "probs", (*own, v)) for v in columns)
+                yield from (
+                    SummaryLine(f"P({prefix}{shown[v]})", "probs", (*own, v)) for v in columns
+                )
                 continue
             for v in columns[1:]:
                 odds = f"{prefix}{shown[v]} against {shown[columns[0]]}"
-                yield Line(f"{odds}: intercept, logit", "probs", (*own, v), (*own, columns[0]))
+                yield SummaryLine(
+                    f"{odds}: intercept, logit", "probs", (*own, v), (*own, columns[0])
+                )
                 for e in range(self.n_exog):
                     regressor = column_name(names.exog_columns, "exog", e)
-                    yield Line(f"{odds}: {regressor}", "exog", (*own, v, e))
+                    yield SummaryLine(f"{odds}: {regressor}", "exog", (*own, v, e))
 
 
 def _is_alphabet(symbols: Any, most: int) -> bool:

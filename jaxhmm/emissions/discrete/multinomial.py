@@ -15,7 +15,7 @@ from jaxhmm.core.estimation import (
     FEWEST_EVENTS,
     FitContext,
     Free,
-    Line,
+    SummaryLine,
     column_name,
     share_step,
     shares,
@@ -184,10 +184,10 @@ class Multinomial(TableEmission):
         strength = WEAK_EVENTS * self.n_channels / jnp.maximum(self._mean_row(window).sum(), 1)
         return jnp.full(self.n_channels, strength * (rare & ~context.is_held("probs", rare)).any())
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for channel in range(self.n_channels):
             name = column_name(names.columns, "channel", channel)
-            yield Line(f"P({name})", "probs", (channel,))
+            yield SummaryLine(f"P({name})", "probs", (channel,))
 
 
 def _binomial_tails(count: Array, total: Array, probs: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum, matmul
-from jaxhmm.core.estimation import FitContext, Free, Line, column_name
+from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
 from jaxhmm.core.unconstrained import Masks, Parameter
 from jaxhmm.emissions.base import (
     QUIETEST,
@@ -323,9 +323,9 @@ class LinearEmission(TableEmission):
     def storable(self, dtype: np.dtype) -> Self:
         return self.replace(**storable_noise(self._field("cov"), dtype))
 
-    def summary_lines(self, names: Names) -> Iterator[Line]:
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
-            if line.path not in ("cov", "root") or line.index[0] >= line.index[1]:
+            if line.path not in ("cov", "root") or line.entry[0] >= line.entry[1]:
                 yield line
 
     def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.estimation import Line, trainable
+from jaxhmm.core.estimation import SummaryLine, trainable
 from jaxhmm.fitting.bayes import averaging
 from jaxhmm.fitting.hmm import summary
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, reference_entries
@@ -57,19 +57,19 @@ def _estimates(fit: Any) -> list[str]:
     values = {path: averaging.unwrapped(item) for path, item in items.items()}
     by_construction = reference_entries(model)
 
-    def cell(line: Line, regime: int) -> tuple[str, str]:
+    def cell(line: SummaryLine, regime: int) -> tuple[str, str]:
         own: Any = values[line.path]
-        first = (regime,)[: own.ndim - 1 - len(line.index)]
+        first = (regime,)[: own.ndim - 1 - len(line.entry)]
         draws, is_probability = (
-            own[:, *first, *line.index],
+            own[:, *first, *line.entry],
             items[line.path].constraint.is_probability,
         )
         absent = (draws == (0 if is_probability else -np.inf)).all()
         if absent or (
-            line.path in by_construction and by_construction[line.path][*first, *line.index]
+            line.path in by_construction and by_construction[line.path][*first, *line.entry]
         ):
             return "", ""
-        if regime and draws.std() and (not first or (draws == own[:, 0, *line.index]).all()):
+        if regime and draws.std() and (not first or (draws == own[:, 0, *line.entry]).all()):
             return "the same", ""
         if line.against is not False:
             other = 1 - draws if line.against is True else own[:, *first, *line.against]

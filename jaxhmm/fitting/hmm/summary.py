@@ -9,7 +9,7 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.tables import aligned
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import real
-from jaxhmm.core.estimation import Line
+from jaxhmm.core.estimation import SummaryLine
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, reference_entries
 from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
 from jaxhmm.fitting.hmm.standard_errors import Uncertainty
@@ -106,16 +106,16 @@ def estimates(
     def place_of(path: str, regime: int, index: tuple[int, ...]) -> int:
         return int(places[path][(regime,)[: places[path].ndim - len(index)] + index])
 
-    def cell(line: Line, regime: int) -> tuple[str, str]:
+    def cell(line: SummaryLine, regime: int) -> tuple[str, str]:
         """An estimate with its standard error, and its interval."""
         at, constraint = (
-            place_of(line.path, regime, line.index),
+            place_of(line.path, regime, line.entry),
             coordinates.items[line.path].constraint,
         )
         value = values[at]
         if by_construction[at] or value == -math.inf or (constraint.is_probability and value == 0):
             return "", ""
-        if regime and (shared[at] or places[line.path].ndim == len(line.index)):
+        if regime and (shared[at] or places[line.path].ndim == len(line.entry)):
             return "the same", ""
         slopes, fixed = {at: 1.0}, held[at] or (constraint.is_probability and value == 1)
         if line.against is True and value < 1:

@@ -151,7 +151,7 @@ def test_a_grid_of_covariates_gives_a_chain_for_each():
     for shaped in (grid, grid[:, None]):
         assert_allclose(chain.at(shaped).transition[:, 0, 1], 1 / (1 + np.exp(2 - grid)), rtol=1e-5)
     assert chain.at([0.5]).stationary.shape == (2,)
-    with pytest.raises(jh.InputError, match="takes 1 on the last axis|has shape"):
+    with pytest.raises(jh.InputError, match="takes 2 on the last axis"):
         jh.CovariateChain(np.zeros((2, 2)), np.zeros((2, 2, 2))).at(grid)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxhmm.backend import collector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `jaxhmm --help` does not wait for JAX.
 _HOMES = {

@@ -17,6 +17,14 @@ os.environ["JAXHMM_CACHE"] = "off"
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """The library checks this only for its own programs, and the tests compile many others."""
+    from jaxhmm.backend import traces
+
+    traces.release_if_crowded(30_000)
+
+
 @pytest.fixture
 def float64():
     import jax

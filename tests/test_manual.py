@@ -36,4 +36,5 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    unlisted = [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme]
+    assert unlisted == ["index.md"]  # the site's own front page

@@ -40,10 +40,10 @@ class _Display:
         from rich.table import Table
         from rich.text import Text
 
-        tasks, line = self.tasks[:] or [{"name": "", "total": None}], Table.grid(padding=(0, 1))
+        tasks, line = self.tasks[:], Table.grid(padding=(0, 1))
         task = next((task for task in tasks if task["total"]), tasks[0])
         share = f"{task['done'] / task['total']:.0%}" if task["total"] else ""
-        bar = ProgressBar(task["total"], task.get("done", 0), width=40)
+        bar = ProgressBar(task["total"], task["done"], width=40)
         line.add_row(Text(task["name"]), bar, share, f"{seconds:.0f} s")
         return line
 
@@ -62,7 +62,7 @@ def progress(task: str, total: int | None = None) -> Iterator[Callable[[int], No
         yield lambda done: None
         return
     outer, own = _DISPLAY.get(), {"name": task, "total": total, "done": 0}
-    with _display() if outer is None else nullcontext(outer) as display:
+    with _display(own) if outer is None else nullcontext(outer) as display:
         display.tasks.append(own)
         try:
             yield lambda done: own.update(done=done)
@@ -71,9 +71,10 @@ def progress(task: str, total: int | None = None) -> Iterator[Callable[[int], No
 
 
 @contextmanager
-def _display() -> Iterator[_Display]:
+def _display(first: dict[str, Any]) -> Iterator[_Display]:
     display = _Display()
     token = _DISPLAY.set(display)
+    display.tasks.append(first)
     display.timer.start()
     try:
         yield display

@@ -6,8 +6,10 @@ process would still trace. Here a program is looked up by its function and argum
 
 import contextlib
 import functools
+import gc
 import pickle
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +26,9 @@ from jaxhmm.backend.numerics import is_traced, is_tracing
 Result = TypeVar("Result")
 
 MOST_IN_MEMORY = 512  # programs of one function
+# A program takes hundreds of memory maps. Past the 65,530 that Linux allows, XLA crashes.
+MOST_MAPS = 45_000
+_ALL: weakref.WeakSet = weakref.WeakSet()
 
 
 class Executable(NamedTuple):
@@ -60,6 +65,7 @@ class Kept(Generic[Result]):
         self._by_call: dict[tuple, Executable | xla.Effort] = {}
         # By name, NumPy and JAX arrays share a program. Each entry is a wait for it.
         self._by_name: dict[str, Callable[[], Executable]] = {}
+        _ALL.add(self)
 
     def __call__(self, *arguments: Any) -> Result:
         if is_tracing():  # only an outermost `jit` may have options
@@ -111,6 +117,7 @@ class Kept(Generic[Result]):
 
     def _find(self, arguments: tuple) -> Executable | xla.Effort:
         """The executable, loaded or made and saved; or else the options for a plain `jit`."""
+        release_if_crowded(MOST_MAPS)
         if (place := self._place(arguments)) is None:
             return self.effort(*arguments)
         if (wait := self._by_name.pop(place.name, None)) is not None:
@@ -153,6 +160,17 @@ class Kept(Generic[Result]):
         ]
         options = xla.compiler_options(self.effort(*arguments))
         return jax.jit(flat, compiler_options=options).lower(*types), found[0]
+
+
+def release_if_crowded(most_maps: int) -> None:
+    """Forget all compiled programs if the process has more memory maps than this."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        if maps.read().count(b"\n") > most_maps:
+            for function in list(_ALL):
+                function._by_call.clear()
+                function._by_name.clear()
+            jax.clear_caches()
+            gc.collect()
 
 
 def _kind(leaf: Any) -> tuple:

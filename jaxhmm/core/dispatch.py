@@ -119,6 +119,7 @@ def raise_for(
     model = plan.model(arrays)
     supports = (part.support for part in validity.blocks(model) if hasattr(part, "support"))
     support = next(supports, None) if status <= Status.UNDEFINED else None
+    support = None if plan.sizes.log_table else support
     started = state is not None and bool(plan.engine(arrays).has_started(state.belief))
     try:
         checks.check_data(data, plan.sizes.regimes, plan.sizes.log_table, support, started)

@@ -234,3 +234,16 @@ def test_programs_are_whole_though_jaxs_own_cache_is_on(folder, tmp_path, monkey
     expected = printed(script)
     shutil.rmtree(folder)
     assert printed(script) == printed(script) == expected
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="only Linux limits memory maps")
+def test_programs_are_released_before_the_process_runs_out_of_memory_maps(monkeypatch):
+    traced = []
+    double = traces.kept(0)(lambda x: traced.append(x.shape) or 2 * x)
+    for size in (1, 1, 2, 1):
+        double(np.ones(size))
+    assert traced == [(1,), (2,)]
+    monkeypatch.setattr(traces, "MOST_MAPS", 0)
+    double(np.ones(3))
+    assert double(np.ones(1)) == 2
+    assert traced[2:] == [(3,), (1,)]

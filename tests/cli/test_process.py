@@ -21,7 +21,7 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subproce
 
 @pytest.fixture
 def environment(tmp_path_factory):
-    own = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    own = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
     return own | {"JAXHMM_CACHE": str(tmp_path_factory.getbasetemp() / "cache")}
 
 

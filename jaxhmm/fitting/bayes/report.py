@@ -254,7 +254,7 @@ class BayesFit(Fit):
         try:
             import arviz
         except ImportError:
-            raise ImportError("`to_arviz` needs ArviZ: pip install 'jaxhmm[arviz]'.") from None
+            raise ImportError("`to_arviz` needs ArviZ: pip install arviz.") from None
         items = {path: item for path, item in trainable(self.draws).items() if item.value.size}
         posterior = {path: self._by_chain(averaging.unwrapped(a)) for path, a in items.items()}
         regimes = self.model.regime_names or range(self.n_regimes)

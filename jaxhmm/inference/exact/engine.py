@@ -27,7 +27,7 @@ from jaxhmm.inference.exact.forward_backward import outputs, solve
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
-from jaxhmm.inference.exact.simulation import RowInputs, Simulation
+from jaxhmm.inference.exact.simulation import DrawInputs, Simulation
 from jaxhmm.inputs.series import Rows
 
 
@@ -185,7 +185,7 @@ class ExactEngine(Engine):
             belief, rows = belief.before, jax.tree.map(_joined, belief.gap, future)
         log_first = self.step(belief, rows_at(rows, 0))[0].log_probs
         chain = ChainAhead(self.graph, self.log_transitions)
-        past, gap = RowInputs(belief.history, belief.recursion), len(rows.y) - len(future.y)
+        past, gap = DrawInputs(belief.history, belief.recursion), len(rows.y) - len(future.y)
         return Simulation(self._stateless(belief), chain, log_first, past, rows, gap)
 
     def sample(self, key: Array, future: Rows) -> tuple[Array, Array]:

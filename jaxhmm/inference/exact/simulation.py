@@ -22,7 +22,7 @@ from jaxhmm.inference.exact.forward_backward.paths import draw_index, follow
 from jaxhmm.inputs.series import Rows
 
 
-class RowInputs(NamedTuple):
+class DrawInputs(NamedTuple):
     """What a row depends on, beside its regime."""
 
     history: Float[Array, "order channels"]
@@ -35,7 +35,7 @@ class Simulation(NamedTuple):
     emission: Emission
     chain: ChainAhead
     log_first: Float[Array, " states"]  # of the first row's hidden state, given its values
-    past: RowInputs
+    past: DrawInputs
     rows: Rows
     gap: int = 0
 
@@ -43,7 +43,7 @@ class Simulation(NamedTuple):
     def _is_memoryless(self) -> bool:
         return not self.emission.order and self.past.recursion is None
 
-    def _exog(self, past: RowInputs, row: Rows) -> Array:
+    def _exog(self, past: DrawInputs, row: Rows) -> Array:
         if past.recursion is None:
             return exog_of(row)
         return StateAsExog.joined(row.exog, past.recursion)
@@ -51,15 +51,15 @@ class Simulation(NamedTuple):
     def _regime(self, state: Array) -> Array:
         return state if self.emission.memory else state // self.chain.graph.width
 
-    def _emit(self, key: Array, state: Array, past: RowInputs, row: Rows) -> Array:
+    def _emit(self, key: Array, state: Array, past: DrawInputs, row: Rows) -> Array:
         drawn = self.emission.sample(key, self._regime(state), past.history, self._exog(past, row))
         return jnp.reshape(drawn, row.y.shape).astype(past.history.dtype)
 
-    def _after(self, past: RowInputs, y: Array, row: Rows) -> RowInputs:
+    def _after(self, past: DrawInputs, y: Array, row: Rows) -> DrawInputs:
         recursion = past.recursion
         if isinstance(self.emission, StateAsExog):
             recursion = self.emission.emission._after(recursion, row._replace(y=y))  # type: ignore[arg-type]
-        return RowInputs(pushed(past.history, y), recursion)
+        return DrawInputs(pushed(past.history, y), recursion)
 
     def sample(self, key: Array, started: Any) -> tuple[Int[Array, " rows"], Array]:
         """A series that has not `started` takes its lags from the model."""
@@ -77,7 +77,7 @@ class Simulation(NamedTuple):
             y = jax.vmap(self._emit, (0, 0, None, 0))(keys, states, past, self.rows)
             return states // graph.width, y
 
-        def emit(past: RowInputs, item: tuple) -> tuple[RowInputs, Array]:
+        def emit(past: DrawInputs, item: tuple) -> tuple[DrawInputs, Array]:
             y = self._emit(item[0], item[1], past, item[2])
             return self._after(past, y, item[2]), y
 
@@ -108,7 +108,7 @@ class Simulation(NamedTuple):
         unknown = 0 * self.past.history.sum()  # NaN if a lag is
 
         def moved(
-            key: Array, states: Array, pasts: RowInputs, y: Array, row: Rows, to: Rows
+            key: Array, states: Array, pasts: DrawInputs, y: Array, row: Rows, to: Rows
         ) -> tuple:
             states = self.chain.next_state(jax.random.uniform(key, states.shape), states, to)
             return states, jax.vmap(self._after, (0, 0, None))(pasts, y, row)
@@ -120,7 +120,7 @@ class Simulation(NamedTuple):
                 picked = _stratified(pick_key, jax.nn.softmax(jnp.where(number, logs, 0)), count)
                 carry = jax.tree.map(lambda array: array[picked], carry)
 
-            def complete(key: Array, state: Array, past: RowInputs) -> Array:
+            def complete(key: Array, state: Array, past: DrawInputs) -> Array:
                 given = self._regime(state), row.y, past.history, self._exog(past, row)
                 return partial_rows.completed(self.emission, key, *given)
 
@@ -138,7 +138,7 @@ class Simulation(NamedTuple):
             carry = over_rows(bridge, carry, self.rows, slice(self.gap))[0]
         return over_rows(step, carry, self.rows, slice(self.gap, None))[1]
 
-    def _log_density(self, state: Array, past: RowInputs, row: Rows) -> Array:
+    def _log_density(self, state: Array, past: DrawInputs, row: Rows) -> Array:
         table = self.emission.log_table(one_row(row.y, past.history, self._exog(past, row)))
         return table[self._regime(state), 0]
 
@@ -190,8 +190,8 @@ class Simulation(NamedTuple):
             return None
 
         # Averages of each path's own moments, which are far less noisy than those of its draws.
-        def averaged(y: Array, states: Array, pasts: RowInputs, row: Rows) -> tuple[Array, Array]:
-            def one(state: Array, past: RowInputs) -> Any:
+        def averaged(y: Array, states: Array, pasts: DrawInputs, row: Rows) -> tuple[Array, Array]:
+            def one(state: Array, past: DrawInputs) -> Any:
                 found = emission.row_moments(past.history, self._exog(past, row))
                 return jax.tree.map(lambda array: array[self._regime(state)], found)
 

@@ -434,7 +434,8 @@ def _unrotated(rotation: Array, rotated: Array) -> Float[Array, "latent classes 
 @jax.custom_jvp
 def _score(log_density: Array) -> Array:
     """Zero, with the gradient of `log_density`, which is so computed only for a gradient."""
-    return jnp.zeros_like(log_density)
+    # A sum of no terms costs nothing, and gives the result its tangent's batch axes under `vmap`.
+    return jnp.zeros_like(log_density) + log_density[:0].sum()
 
 
 _score.defjvp(lambda primals, tangents: (_score(*primals), tangents[0]))

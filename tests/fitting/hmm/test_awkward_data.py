@@ -145,7 +145,7 @@ def test_one_regime_is_said_to_do_as_well_exactly_when_its_bic_does():
         rng = np.random.default_rng(seed)
         sd = np.array([1, 1 + 2 * rng.random() ** 2, 1 + 8 * rng.random() ** 6])
         y = rng.normal(size=300) * sd[np.arange(300) // 50 % 3]
-        fit, one = jh.fit_hmm(y, 3), jh.fit_hmm(y, 1)
+        fit, one = jh.fit_hmm(y, 3, n_starts=7), jh.fit_hmm(y, 1)
         spoke.append(says(fit, "one does as well"))
         assert spoke[-1] == (one.bic <= fit.bic), seed
     assert 30 < sum(spoke) < 170

@@ -39,7 +39,7 @@ def demo(options):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "jaxhmm", "demo", "--out", folder]
         printed = subprocess.check_output(command, text=True)
-        probs = pd.read_csv(Path(folder) / "recessions.csv")["p_recession"]
+        probs = pd.read_csv(Path(folder) / "recessions.csv")["p_0"]
     *errors, accuracy = map(float, re.findall(r"^ +([\d.]+)%", printed, re.MULTILINE))
     return probs, errors, accuracy
 

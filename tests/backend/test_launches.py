@@ -70,3 +70,13 @@ def test_the_count_sees_loops_and_their_bytes():
     found = launches.count(loops, np.zeros(10**5, np.float32))
     assert 50 < found.launches < 160 and found.open_loops == 1 and found.host_reads
     assert 51 * 4e5 <= found.written < 60 * 4e5
+
+
+def test_separate_fits_run_together():
+    def launched(fits):
+        y = jax.ShapeDtypeStruct((fits, 700, 1), np.float32)
+        return launches.count(lambda y: jh.fit_hmm(y, 2, 1, pool=False).log_likelihood, y).launches
+
+    few = launched(8)
+    assert few <= 5000
+    assert launched(800) <= 10 * few

@@ -8,6 +8,7 @@ from scipy import stats
 from support.enumeration import sequential
 
 import jaxhmm as jh
+from jaxhmm.backend import platform
 
 # Every series pads to the same length, so each verb compiles once for each arithmetic.
 ROWS = 1100
@@ -132,3 +133,15 @@ def test_an_impossible_row_is_named_and_spoils_no_other_series():
     assert_array_equal(both.status, [jh.Status.OK, jh.Status.IMPOSSIBLE])
     assert_array_equal(both.regimes, [good, [-1] * 5])
     assert_allclose(both.log_likelihood, [np.log(0.09), -np.inf], rtol=1e-6)
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_an_outliers_rounding_makes_no_row_impossible(accelerated):
+    emission = jh.Autoregression([0.0, 1.2], [[0.3, 0.1], [0.2, -0.1]], sd=[0.9, 1.1])
+    model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission)
+    y = np.random.default_rng(0).normal(size=(1, 6000, 1))
+    y[0, ::50, 0] = np.geomspace(1e4, 1e8, 120)
+    with platform.as_accelerator(accelerated):
+        found = jax.jit(lambda model: model.smooth(y))(model)
+    assert not found.status.any()
+    assert (np.asarray(found.regimes)[0, 50::50] == 1).all()  # the wider regime

@@ -35,7 +35,7 @@ class Grouping(NamedTuple):
     def for_accelerator(cls, graph: Graph, series: int, length: int, unrolled: bool) -> "Grouping":
         """Loops that are not `unrolled` launch more, and compile sooner."""
         if unrolled and graph.width == 1 and graph.states <= MOST_SEPARATE_STATES:
-            return cls(LEAF, 4, unrolled, separate=True)
+            return cls(LEAF, LEAF, unrolled, separate=True)
         # Doubling repeats its work at each step, so it takes a small level or a small share.
         small = DOUBLED_WORK // (series * graph.states**3)
         return cls(LEAF, 2, unrolled, doubled=max(small, length // (32 * LEAF) + 1))
@@ -54,6 +54,15 @@ class Grouping(NamedTuple):
     def stored(self, values: PyTree) -> PyTree:
         """Computed once. Left alone, XLA stores many of the steps in between instead."""
         return lax.optimization_barrier(values) if self.separate else values
+
+    def rounded_once(self, logs: Float[Array, "states rows"]) -> Any:
+        """`logs` as a message that XLA may not compute again, with other rounding, for each use.
+
+        An outlier's log-density is so large that its last digit would overflow `exp`.
+        """
+        if self.apart or deferred.EMULATING.get():
+            return self.message(xla.laid_out(logs))
+        return lax.optimization_barrier(self.message(logs))
 
     def split(self, values: PyTree, size: int, prepare: Callable = lambda row: row) -> Any:
         """The rows on the last axis, in groups of `size`, and each after `prepare`."""

@@ -53,7 +53,7 @@ def run(
     table = log_table_of(problem, graph)
     # Row 0's prior joins its evidence, since only logs can hold a prior with zeros.
     logs = table + jnp.where(jnp.arange(length) == 0, problem.log_prior[:, None], 0)
-    rows = _Row(grouping.message(logs), None, transitions)
+    rows = _Row(grouping.rounded_once(logs), None, transitions)
     level = _Level(
         semiring, grouping, size, rows, problem.length, bool(wanted & outputs.BACKWARD - {"path"})
     )

@@ -106,7 +106,7 @@ def update(prior: RegressionPrior, sums: SufficientStatistics) -> RegressionPost
     sums, size = _with_prior(prior, sums), len(sums.gram)
     right = jnp.concatenate([jnp.eye(size, dtype=sums.gram.dtype), sums.cross], axis=1)
     inverse, explained = jnp.split(_half_solve(sums.gram, right)[1], [size], axis=1)
-    dof = prior.dof + sums.rows
+    dof = jnp.add(prior.dof, sums.rows)
     variance = _squares(prior, sums, explained) / dof
     return RegressionPosterior(matmul(inverse.T, explained), inverse.T, variance, dof)
 

@@ -74,7 +74,8 @@ class Hierarchy(NamedTuple):
     @classmethod
     def vague(cls, regimes: int, dtype: np.dtype) -> "Hierarchy":
         values = np.full(regimes, 1 / regimes), MEAN_CONCENTRATION, MEAN_STICKINESS
-        return cls(*(np.asarray(value, dtype) for value in values))
+        arrays: list = [np.asarray(value, dtype) for value in values]
+        return cls(*arrays)
 
     def _rows(self, stays: Array) -> Float[Array, "regimes regimes"]:
         staying = (self.stickiness + stays) * jnp.eye(len(self.shares))

@@ -109,6 +109,7 @@ class GaussianRegression(Conjugate):
 
     def _regressions(self, prior: RegressionPrior, sums: Sums) -> tuple[Array, Any]:
         """Each regime's prior mean and statistics, for a change of its coefficients."""
+        assert prior.mean is not None
         return prior.mean - self._coefficients().mT, SufficientStatistics(
             sums.gram, sums.cross.mT, sums.scatter, sums.rows
         )

@@ -43,7 +43,7 @@ def spectral_radii(emission: Emission) -> np.ndarray:
     linear, regimes = linear_part(emission), emission.n_regimes
     if linear is None or not linear.order:
         return np.zeros(regimes)
-    ar, channels = np.asarray(linear.ar, float), linear.n_channels  # type: ignore[attr-defined]
+    ar, channels = np.asarray(vars(linear)["ar"], np.float64), linear.n_channels
     if ar.ndim == 2:
         ar, channels = ar[..., None, None], 1
     matrices = np.tile(np.eye(linear.order * channels, k=-channels), (regimes, 1, 1))

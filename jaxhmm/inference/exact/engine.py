@@ -182,7 +182,8 @@ class ExactEngine(Engine):
     def _simulation(self, belief: "ExactBelief | GapBelief", future: Rows) -> Simulation:
         rows = future
         if isinstance(belief, GapBelief):
-            belief, rows = belief.before, jax.tree.map(_joined, belief.gap, future)
+            rows = jax.tree.map(_joined, belief.gap, future)
+            belief = belief.before
         log_first = self.step(belief, rows_at(rows, 0))[0].log_probs
         chain = ChainAhead(self.graph, self.log_transitions)
         past, gap = DrawInputs(belief.history, belief.recursion), len(rows.y) - len(future.y)

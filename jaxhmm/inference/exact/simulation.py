@@ -113,7 +113,9 @@ class Simulation(NamedTuple):
             states = self.chain.next_state(jax.random.uniform(key, states.shape), states, to)
             return states, jax.vmap(self._after, (0, 0, None))(pasts, y, row)
 
-        def bridge(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
+        def bridge(
+            carry: tuple[Array, DrawInputs], row: Rows, following: Rows, number: Array
+        ) -> tuple:
             chain_key, row_key, pick_key = jax.random.split(jax.random.fold_in(key, number), 3)
             if isinstance(self.emission, LinearEmission):
                 logs = jax.vmap(self._log_density, (0, 0, None))(*carry, row)
@@ -127,13 +129,15 @@ class Simulation(NamedTuple):
             y = jax.vmap(complete)(jax.random.split(row_key, count), *carry)
             return moved(chain_key, *carry, y, row, following), None
 
-        def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
+        def step(
+            carry: tuple[Array, DrawInputs], row: Rows, following: Rows, number: Array
+        ) -> tuple:
             chain_key, row_key = jax.random.split(jax.random.fold_in(key, number))
             keys = jax.random.split(row_key, count)
             y = jax.vmap(self._emit, (0, 0, 0, None))(keys, *carry, row) + unknown
             return moved(chain_key, *carry, y, row, following), summarise(y, *carry, row)
 
-        carry = states, pasts
+        carry: Any = states, pasts
         if self.gap:
             carry = over_rows(bridge, carry, self.rows, slice(self.gap))[0]
         return over_rows(step, carry, self.rows, slice(self.gap, None))[1]
@@ -202,7 +206,8 @@ class Simulation(NamedTuple):
         def simulated() -> Any:
             return self._paths(key, FORECAST_PATHS, averaged)
 
-        return probs, *self._refined(key, asking("moments", None), simulated)
+        mean, variance = self._refined(key, asking("moments", None), simulated)
+        return probs, mean, variance
 
 
 def _stratified(key: Array, probs: Float[Array, " choices"], count: int) -> Int[Array, " count"]:

@@ -12,7 +12,7 @@ _HOMES = {
     "core.results": ("Fit", "Forecast", "Posterior", "State"),
     "inputs.messages": ("InputError",),
     "core.status": ("Status",),
-    "core.constraints": ("positive", "positive_definite", "simplex"),
+    "core.constraints": ("positive", "positive_definite", "simplex", "stationary"),
     "core.parameters": ("parameter",),
     "core.model": ("Model",),
     "chains.markov": ("MarkovChain",),
@@ -43,7 +43,7 @@ _HOMES = {
     "fitting.tuning": ("tune",),
     "evaluation.sweep": ("sweep",),
     "evaluation.backtest": ("walk_forward",),
-    "core.unconstrained": ("unconstrained",),
+    "core.coordinates": ("unconstrained",),
     "chains.base": ("Chain",),
     "emissions.product": ("Product",),
     "emissions.inflated": ("ZeroInflated",),
@@ -84,6 +84,8 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.core.constraints import positive as positive
     from jaxhmm.core.constraints import positive_definite as positive_definite
     from jaxhmm.core.constraints import simplex as simplex
+    from jaxhmm.core.constraints import stationary as stationary
+    from jaxhmm.core.coordinates import unconstrained as unconstrained
     from jaxhmm.core.model import Model as Model
     from jaxhmm.core.parameters import parameter as parameter
     from jaxhmm.core.results import Fit as Fit
@@ -91,7 +93,6 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.core.results import Posterior as Posterior
     from jaxhmm.core.results import State as State
     from jaxhmm.core.status import Status as Status
-    from jaxhmm.core.unconstrained import unconstrained as unconstrained
     from jaxhmm.emissions.base import Emission as Emission
     from jaxhmm.emissions.blend import Blend as Blend
     from jaxhmm.emissions.continuous.gamma import Gamma as Gamma

@@ -12,9 +12,10 @@ from jaxhmm.backend import platform
 from jaxhmm.backend.numerics import is_traced, log_sum_exp
 from jaxhmm.chains.graphs import Graph, Paths, log_add
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import FEWEST_EVENTS, Estimable, FitContext, Free, share_step, shares
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FEWEST_EVENTS, Estimable, FitContext, share_step, shares
 from jaxhmm.core.parameters import check_shape
-from jaxhmm.core.unconstrained import Masks, Parameter
+from jaxhmm.core.paths import Masks, Parameter
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
 

@@ -12,9 +12,10 @@ from jaxhmm.backend.numerics import einsum, is_traced, log_sum_exp, matmul, safe
 from jaxhmm.chains.base import Chain, Transitions, check_transition, log_stationary, permuted
 from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.constraints import log_odds, simplex
-from jaxhmm.core.estimation import FitContext, Free, column_name, solve_information
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, column_name, solve_information
 from jaxhmm.core.parameters import assemble, check_shape, parameter
-from jaxhmm.core.unconstrained import Masks, Parameter
+from jaxhmm.core.paths import Masks, Parameter
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units

@@ -11,7 +11,8 @@ from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
 from jaxhmm.chains.conjugate import DirichletTransitions
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import FitContext, Free, Weighted, share_step, shares
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, Weighted, share_step, shares
 from jaxhmm.core.parameters import parameter
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxhmm.backend import conjugate
 from jaxhmm.core.constraints import LOWEST_LOG
-from jaxhmm.core.estimation import FitContext, trainable
+from jaxhmm.core.estimation import FitContext
+from jaxhmm.core.paths import trainable
 
 
 class Conjugate(abc.ABC):

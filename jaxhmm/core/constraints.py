@@ -29,6 +29,8 @@ class Constraint:
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of the free coordinates, in a fit
     is_logarithmic = False  # whether a step of 1 in a free coordinate is large, in any units
     is_probability = False
+    joint_axes = 0  # the last axes, along which entries move together, so are held together
+    whole = ""  # completes "... is part of ", for such entries
     rank = 0  # in a fit, its coordinates may depend on the block's fields of a lower rank
 
     def check(self, name: str, value: np.ndarray) -> None:
@@ -229,6 +231,7 @@ class CholeskyFactor(Constraint):
     """
 
     role = "scale"
+    joint_axes, whole = 2, "a covariance matrix; name whole matrices"
 
     def __init__(self, by_column: bool = False) -> None:
         self.by_column = by_column
@@ -286,6 +289,49 @@ class PositiveDefinite(CholeskyFactor):
         return jnp.where(held, anchor, matmul(root, root.mT))
 
 
+class Stationary(Constraint):
+    """The coefficients of a stationary autoregression, on the last axis, lag 1 first.
+
+    The coordinates are the inverse tanh of the partial autocorrelations (Barndorff-Nielsen and
+    Schou 1973). A scalar is one lag.
+    """
+
+    role = "lag"
+    bounds = (-7.0, 7.0)  # so that float32 still tells a partial autocorrelation from 1
+    is_logarithmic = True
+    joint_axes, whole = 1, "a stationary autoregression; name all its lags"
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        super().check(name, value)
+        with np.errstate(all="ignore"):
+            if not (np.abs(_partial_autocorrelations(value.astype(float), np)) < 1).all():
+                raise ValueError(f"`{name}` must be the lags of a stationary autoregression.")
+
+    def holds(self, value: Array) -> Array:
+        return jnp.abs(_partial_autocorrelations(value, jnp)) < 1
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.arctanh(_partial_autocorrelations(value, jnp))
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        partial = jnp.atleast_1d(jnp.tanh(_within(free, *self.bounds)))
+        lags = partial[..., :0]
+        for lag in range(partial.shape[-1]):  # Durbin and Levinson's recursion
+            last = partial[..., lag, None]
+            lags = jnp.concatenate([lags - last * lags[..., ::-1], last], -1)
+        return jnp.where(held, anchor, lags.reshape(free.shape))
+
+
+def _partial_autocorrelations(value: Any, xp: Any) -> Any:
+    lags = xp.atleast_1d(value)
+    found = lags[..., :0]
+    while lags.shape[-1]:
+        lags, last = lags[..., :-1], lags[..., -1:]
+        found = xp.concatenate([last, found], -1)
+        lags = (lags + last * lags[..., ::-1]) / (1 - last**2)
+    return found.reshape(value.shape)
+
+
 real = Constraint()
 angle = Angle()
 positive = Positive()
@@ -293,5 +339,6 @@ log_odds = LogOdds()
 probability = Probability()
 fraction = Fraction()
 simplex = Simplex()
+stationary = Stationary()
 cholesky_factor = CholeskyFactor()
 positive_definite = PositiveDefinite()

@@ -17,16 +17,14 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum
-from jaxhmm.core.constraints import LOWEST_LOG, Constraint, simplex
+from jaxhmm.core.constraints import LOWEST_LOG, simplex
+from jaxhmm.core.coordinates import Free, built, free_of
 from jaxhmm.core.parameters import Block
-from jaxhmm.core.unconstrained import Masks, Parameter, parameters_of, with_parameters, within
+from jaxhmm.core.paths import Masks, Parameter, trainable, within
 from jaxhmm.inputs.series import Names
 
 if TYPE_CHECKING:
     from jaxhmm.core.conjugacy import Conjugate
-
-Free = dict[str, Array]
-"""A number for each free coordinate of a block's trainable parameters, by path."""
 
 # With more parameters in a regime, their information matrix costs more than it saves.
 MOST_SCORES = 48
@@ -279,34 +277,6 @@ def solve_information(
     # A regime with next to no rows gets the curvature of an average one.
     added += jnp.multiply.outer(jnp.exp(-4 * counts), a_row)
     return linalg.solve(matrix + added[..., None] * jnp.eye(matrix.shape[-1]), right)
-
-
-def trainable(block: Any) -> dict[str, Parameter]:
-    """The parameters that a fit moves."""
-    return {path: item for path, item in parameters_of(block).items() if item.trainable}
-
-
-def free_of(block: Any) -> Free:
-    """A block's trainable parameters in the coordinates of a fit."""
-    found = trainable(block)
-    values = {path: item.value for path, item in found.items()}
-    return {
-        path: _among(path, item, values).unconstrain(item.value) for path, item in found.items()
-    }
-
-
-def _among(path: str, item: Parameter, values: dict[str, Array]) -> Constraint:
-    return item.constraint.among(within(values, path[: path.rfind(".") + 1]))
-
-
-def built(anchor: Any, free: Free, held: Masks | None = None) -> Any:
-    """The block at the coordinates `free`. What is `held` keeps its value in `anchor`."""
-    found = parameters_of(anchor)
-    values = {path: item.value for path, item in found.items()}
-    for path in sorted(free, key=lambda path: found[path].constraint.rank):
-        mask = (held or {}).get(path, np.zeros(free[path].shape, bool))
-        values[path] = _among(path, found[path], values).constrain(free[path], values[path], mask)
-    return with_parameters(anchor, values)
 
 
 def shares(counts: Array, old: Array, held: Any) -> Array:

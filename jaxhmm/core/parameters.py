@@ -22,6 +22,7 @@ def parameter(
     constraint: Constraint = real,
     *,
     role: Role | None = None,
+    shared: bool = False,
     trainable: bool = True,
     default: Any = dataclasses.MISSING,
     kw_only: bool = False,
@@ -33,6 +34,7 @@ def parameter(
         role: What it does, for `switching=`: a `"level"`, a `"scale"` of the noise, a `"slope"`
             on the regressors (its last axis) or a coefficient of a `"lag"`. By default a positive
             parameter is a scale, and any other is a level.
+        shared: Whether all regimes share it, so that it has no axis of regimes.
         trainable: Whether fits and `tune` move it. `tune` still does if it is named.
         default: Its value if the constructor is given none.
         kw_only: Whether the constructor takes it by name only.
@@ -49,7 +51,7 @@ def parameter(
         except (ValueError, TypeError) as error:
             raise ValueError(f"A parameter must be a regular array of numbers: {error}") from None
 
-    metadata = {"constraint": constraint, "role": role, "trainable": trainable}
+    metadata = {"constraint": constraint, "role": role, "shared": shared, "trainable": trainable}
     return eqx.field(converter=convert, metadata=metadata, default=default, kw_only=kw_only)
 
 

@@ -13,16 +13,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.backend.numerics import float_dtype, matmul, total
-from jaxhmm.core.estimation import (
-    Estimable,
-    FitContext,
-    Weighted,
-    column_name,
-    trainable,
-    weighted_estimate,
-)
+from jaxhmm.core.estimation import Estimable, FitContext, Weighted, column_name, weighted_estimate
 from jaxhmm.core.parameters import derived
-from jaxhmm.core.unconstrained import Parameter, with_parameters
+from jaxhmm.core.paths import Parameter, trainable, with_parameters
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names, Rows

@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from jaxhmm.backend.numerics import einsum
 from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite
-from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import assemble, check_shape, parameter
 from jaxhmm.emissions.base import Blueprint, weighted_moments
 from jaxhmm.emissions.gaussian import Autoregression, blank_ar, check_ar, check_noise

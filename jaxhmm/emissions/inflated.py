@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import is_traced, log_sum_exp, matmul, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
-from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import check_shape, parameter
-from jaxhmm.core.unconstrained import Masks, prefixed, within
+from jaxhmm.core.paths import Masks, prefixed, within
 from jaxhmm.emissions.base import (
     Collapse,
     Emission,

@@ -9,9 +9,10 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite, simplex
-from jaxhmm.core.estimation import FitContext, Free, column_name, share_step, shares
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, column_name, share_step, shares
 from jaxhmm.core.parameters import assemble, check_shape, parameter
-from jaxhmm.core.unconstrained import Parameter
+from jaxhmm.core.paths import Parameter
 from jaxhmm.emissions.base import Blueprint, Collapse, TableEmission
 from jaxhmm.emissions.gaussian import Gaussian, check_one_noise
 from jaxhmm.emissions.linear.emission import blank_noise, storable_noise

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.conjugacy import Conjugate
-from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import static
-from jaxhmm.core.unconstrained import Masks, prefixed, within
+from jaxhmm.core.paths import Masks, prefixed, within
 from jaxhmm.emissions.base import Collapse, Emission, Follows, Support, TableEmission
 from jaxhmm.emissions.conjugate import IndependentParts
 from jaxhmm.emissions.recursive.base import RecursiveEmission

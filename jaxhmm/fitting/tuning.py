@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxhmm.backend.numerics import cast_floats, is_float_array, is_traced
 from jaxhmm.backend.programs import Program
 from jaxhmm.backend.progress import progress
+from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, check_count
-from jaxhmm.core.unconstrained import Coordinates
 from jaxhmm.emissions.base import Emission
 from jaxhmm.fitting import optimise
 from jaxhmm.fitting.optimise import Descent

@@ -9,8 +9,8 @@ from support.blocks import CHAINS, COV, LEVELS, MATRIX, SWAP, make
 
 import jaxhmm as jh
 from jaxhmm.backend import linalg
+from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.core.parameters import check_all
-from jaxhmm.core.unconstrained import Coordinates
 from jaxhmm.inputs.series import Rows
 
 

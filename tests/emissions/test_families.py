@@ -10,7 +10,8 @@ from support.blocks import FAMILIES, FAMILY_PAIRS, MATRIX, SLOPES, make, side_in
 from support.enumeration import all_paths, marginals
 
 import jaxhmm as jh
-from jaxhmm.core.estimation import FitContext, built, free_of
+from jaxhmm.core.coordinates import built, free_of
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.emissions.linear.restricted import restricted_solve
 from jaxhmm.emissions.window import Window
 

@@ -9,7 +9,8 @@ from jax.scipy.special import gammainc, gammaincc
 from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
-from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import parameter
 from jaxhmm.emissions.base import (
     POSITIVE,

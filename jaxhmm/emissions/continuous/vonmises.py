@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import angle, positive, wrapped
-from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import parameter
 from jaxhmm.emissions.base import Blueprint, Collapse, Support, sum_observed
 from jaxhmm.emissions.continuous.circular import ANGLE

@@ -13,7 +13,7 @@ from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
 from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import parameter, static
-from jaxhmm.core.unconstrained import Masks
+from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import Blueprint, Support
 from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import is_traced, matmul, safe_log
 from jaxhmm.core.constraints import positive, simplex
+from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import (
     FEWEST_EVENTS,
     FitContext,
-    Free,
     SummaryLine,
     column_name,
     share_step,

@@ -10,9 +10,10 @@ from jax.scipy.special import betainc
 from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
-from jaxhmm.core.estimation import FitContext, Free
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import check_shape, parameter
-from jaxhmm.core.unconstrained import Masks
+from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, per_channel, weighted_moments
 from jaxhmm.emissions.discrete.poisson import CountRegression, draw_poisson
 from jaxhmm.emissions.discrete.regression import TINY, EventSums, ImaginaryRows

@@ -13,7 +13,7 @@ from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import LOWEST_LOG, positive
 from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext
 from jaxhmm.core.parameters import parameter
-from jaxhmm.core.unconstrained import Masks
+from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support
 from jaxhmm.emissions.conjugate import GammaRates
 from jaxhmm.emissions.discrete.regression import DiscreteRegression

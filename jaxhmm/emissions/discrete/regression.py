@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum, float_dtype, matmul
-from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext, Free
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext
 from jaxhmm.emissions.base import TableEmission, centring, sum_observed
 from jaxhmm.emissions.gaussian import check_exog
 from jaxhmm.emissions.linear.restricted import restricted_solve

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum, matmul
-from jaxhmm.core.estimation import FitContext, Free, SummaryLine, column_name
-from jaxhmm.core.unconstrained import Masks, Parameter
+from jaxhmm.core.coordinates import Free
+from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
+from jaxhmm.core.paths import Masks, Parameter
 from jaxhmm.emissions.base import (
     QUIETEST,
     Blueprint,

@@ -10,8 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import einsum, is_traced
 from jaxhmm.core.constraints import positive
-from jaxhmm.core.estimation import FitContext, Free, built, free_of, solve_information, trainable
+from jaxhmm.core.coordinates import Free, built, free_of
+from jaxhmm.core.estimation import FitContext, solve_information
 from jaxhmm.core.parameters import check_shape, parameter
+from jaxhmm.core.paths import trainable
 from jaxhmm.emissions.base import (
     REAL,
     Blueprint,

@@ -12,8 +12,8 @@ from jaxhmm.backend.numerics import float_dtype, where_flagged, widest_floats
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import simplex
+from jaxhmm.core.paths import parameters_of, with_parameters
 from jaxhmm.core.results import Posterior, State
-from jaxhmm.core.unconstrained import parameters_of, with_parameters
 from jaxhmm.fitting.hmm import fit
 from jaxhmm.fitting.hmm.options import FitOptions
 from jaxhmm.fitting.hmm.search import waves

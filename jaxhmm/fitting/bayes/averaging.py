@@ -12,7 +12,7 @@ from jaxhmm.backend.numerics import map_in_batches
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan, Task
 from jaxhmm.core.constraints import Angle, angle, positive, real, wrapped
-from jaxhmm.core.unconstrained import Parameter, parameters_of, with_parameters
+from jaxhmm.core.paths import Parameter, parameters_of, with_parameters
 from jaxhmm.fitting.hmm.training import FitRows, Padded
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Data

@@ -10,9 +10,9 @@ from jaxtyping import Array, ArrayLike
 
 from jaxhmm.backend.numerics import float_dtype, is_tracing, widest_floats
 from jaxhmm.core import compiled, dispatch
-from jaxhmm.core.estimation import entry_name, trainable
+from jaxhmm.core.estimation import entry_name
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.unconstrained import parameters_of, with_parameters
+from jaxhmm.core.paths import parameters_of, trainable, with_parameters
 from jaxhmm.fitting.bayes import averaging, gibbs, matching, mixing, nuts, starting
 from jaxhmm.fitting.bayes.report import BayesFit
 from jaxhmm.fitting.bayes.starting import Beginning

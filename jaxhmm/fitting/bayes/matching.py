@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhmm.core.unconstrained import parameters_of
+from jaxhmm.core.paths import parameters_of
 from jaxhmm.fitting.bayes.target import Target
 
 

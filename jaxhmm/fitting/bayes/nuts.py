@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul
-from jaxhmm.core.estimation import free_of
+from jaxhmm.core.coordinates import free_of
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.bayes.target import (
     Chains,

@@ -12,10 +12,9 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import to_float_array
 from jaxhmm.core import compiled, dispatch, forecasting
 from jaxhmm.core.compiled import Task
-from jaxhmm.core.estimation import trainable
 from jaxhmm.core.parameters import static
+from jaxhmm.core.paths import parameters_of, trainable
 from jaxhmm.core.results import Fit, Forecast, Posterior
-from jaxhmm.core.unconstrained import parameters_of
 from jaxhmm.fitting.bayes import averaging, mixing, summary
 from jaxhmm.fitting.hmm.prior import Prior
 from jaxhmm.inputs import series

@@ -7,7 +7,8 @@ from jaxtyping import Array
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.estimation import SummaryLine, trainable
+from jaxhmm.core.estimation import SummaryLine
+from jaxhmm.core.paths import trainable
 from jaxhmm.fitting.bayes import averaging
 from jaxhmm.fitting.hmm import summary
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, reference_entries

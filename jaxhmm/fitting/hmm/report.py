@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import float_dtype, is_traced, to_float_array, widest_floats
 from jaxhmm.core.estimation import entry_name
+from jaxhmm.core.paths import parameters_of, prefixed, with_parameters
 from jaxhmm.core.results import Fit
-from jaxhmm.core.unconstrained import parameters_of, prefixed, with_parameters
 from jaxhmm.fitting.hmm import summary
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
 from jaxhmm.fitting.hmm.search.objective import Hyperparameters, Specification

@@ -10,9 +10,16 @@ import numpy as np
 
 from jaxhmm.backend.numerics import is_traced, to_float_array
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import FitContext, trainable
+from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import Block, check_all
-from jaxhmm.core.unconstrained import Masks, entries_named, parameters_of, prefixed, with_parameters
+from jaxhmm.core.paths import (
+    Masks,
+    entries_named,
+    parameters_of,
+    prefixed,
+    trainable,
+    with_parameters,
+)
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.messages import InputError, Option
 

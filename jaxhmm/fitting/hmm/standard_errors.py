@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import map_in_batches, matmul
-from jaxhmm.core.estimation import trainable
+from jaxhmm.core.paths import trainable
 from jaxhmm.fitting.hmm.search import em, programs, waves
 from jaxhmm.fitting.hmm.search.multistart import Budget
 from jaxhmm.fitting.hmm.search.objective import Objective, Observations, Setting, Specification

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxhmm as jh
-from jaxhmm.core.unconstrained import Coordinates
+from jaxhmm.core.coordinates import Coordinates
 
 ROWS, SHIFT = 30, 1e-5
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from support.particle import plain_features, plain_posterior, small_model
 
 import jaxhmm as jh
-from jaxhmm.core.unconstrained import Coordinates
+from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.inference.particle.maps import RowsByMap
 
 

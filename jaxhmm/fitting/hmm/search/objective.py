@@ -14,7 +14,7 @@ from jaxhmm.backend.numerics import if_any, select
 from jaxhmm.chains.base import Transitions
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.estimation import Weighted
-from jaxhmm.core.unconstrained import prefixed, within
+from jaxhmm.core.paths import prefixed, within
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, Restrictions
 from jaxhmm.fitting.hmm.search import initialise

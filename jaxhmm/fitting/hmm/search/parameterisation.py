@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum
-from jaxhmm.core.estimation import Free, built, free_of, trainable
-from jaxhmm.core.unconstrained import Masks
+from jaxhmm.core.coordinates import Free, built, free_of
+from jaxhmm.core.paths import Masks, trainable
 from jaxhmm.fitting.hmm.restrictions import Entries
 from jaxhmm.fitting.hmm.search.scaling import Scaling
 from jaxhmm.fitting.hmm.search.ties import Ties

@@ -17,8 +17,7 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import cast_floats, log_sum_exp, map_in_batches, safe_log, select
 from jaxhmm.core import compiled
 from jaxhmm.core.constraints import Probability
-from jaxhmm.core.estimation import trainable
-from jaxhmm.core.unconstrained import parameters_of, prefixed, with_parameters
+from jaxhmm.core.paths import parameters_of, prefixed, trainable, with_parameters
 from jaxhmm.emissions.base import weighted_moments
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
@@ -271,7 +270,7 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
 def _storable(standard: Any, fitted: Any) -> Array:
     """Whether rates and probabilities at regressors of zero are within float32's reach."""
     fine, before = jnp.bool(True), trainable(standard)
-    for path, (value, constraint, _, role) in trainable(fitted).items():
+    for path, (value, constraint, _, role, _) in trainable(fitted).items():
         if fitted.n_exog and role == "level" and constraint.is_logarithmic:
             lost = (value > 1e30) | ((value < 1e-30) & (before[path].value > 0))
             if isinstance(constraint, Probability):  # whose complement is not stored

@@ -8,7 +8,7 @@ import numpy as np
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import positive, positive_definite, simplex
-from jaxhmm.core.unconstrained import Masks, parameters_of, with_parameters
+from jaxhmm.core.paths import Masks, parameters_of, with_parameters
 from jaxhmm.fitting.hmm.restrictions import Entries
 from jaxhmm.inputs.messages import InputError, Option
 

@@ -33,6 +33,7 @@ _HOMES = {
     "emissions.blend": ("Blend",),
     "emissions.logistic": ("Logistic",),
     "inference.exact.model": ("HMM",),
+    "fitting.fit": ("fit",),
     "fitting.hmm.fit": ("fit_hmm",),
     "fitting.hmm.compare": ("compare_hmms",),
     "inference.kernel.model": ("KernelHMM",),
@@ -47,7 +48,7 @@ _HOMES = {
     "chains.base": ("Chain",),
     "emissions.product": ("Product",),
     "emissions.inflated": ("ZeroInflated",),
-    "fitting.hmm.prior": ("Prior",),
+    "fitting.prior": ("Prior",),
     "fitting.bayes.fit": ("fit_bayes",),
     "emissions.recursive.base": ("RecursiveEmission",),
     "emissions.recursive.garch": ("Garch",),
@@ -119,7 +120,8 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
     from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
     from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm
-    from jaxhmm.fitting.hmm.prior import Prior as Prior
+    from jaxhmm.fitting.prior import Prior as Prior
+    from jaxhmm.fitting.fit import fit as fit
     from jaxhmm.fitting.kernel import fit_kernel as fit_kernel
     from jaxhmm.fitting.labelled.fit import fit_labelled as fit_labelled
     from jaxhmm.fitting.tuning import tune as tune

@@ -113,9 +113,35 @@ def total(
     return _REDUCTIONS[combine](terms, axis)
 
 
-def where_flagged(flags: np.ndarray, flagged: Any, rest: Any) -> Any:
-    """Choose between two like pytrees along their leading axis, in NumPy."""
-    return jax.tree.map(lambda one, other: np.where(flags, one.T, other.T).T, flagged, rest)
+def namespace() -> Any:
+    """NumPy on the host, where it spares a compilation; JAX under a caller's trace."""
+    return jnp if is_tracing() else np
+
+
+def where_flagged(flags: Any, flagged: Any, rest: Any) -> Any:
+    """Choose between two like pytrees along their leading axis."""
+    xp = namespace()
+    return jax.tree.map(lambda one, other: xp.where(flags, one.T, other.T).T, flagged, rest)
+
+
+def map_flagged(function: Callable[..., Any], flags: Any, items: tuple, rest: Any) -> Any:
+    """`function(*item)` for the items that `flags` marks on their leading axes; else `rest`.
+
+    The host visits only those. A trace visits all, or none.
+    """
+    if is_tracing():
+
+        def one(flag: Array, item: tuple, other: Any) -> Any:
+            return select(flag, function(*item), other)
+
+        each = reduce(lambda inner, _: jax.vmap(inner), flags.shape, one)
+        return if_any(flags, lambda: each(flags, items, rest), lambda: rest)
+    found = jax.tree.map(np.array, rest)
+    for at in map(tuple, np.argwhere(flags)):
+        result = function(*(item[at] for item in items))
+        for whole, part in zip(jax.tree.leaves(found), jax.tree.leaves(result), strict=True):
+            whole[at] = part
+    return found
 
 
 def map_in_batches(function: Callable[[Any], Any], items: Any, most: int) -> Any:

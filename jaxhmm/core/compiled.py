@@ -59,6 +59,9 @@ class Plan:
         self.hint: Hashable = model.hint()
         # Whether the parameters are inside their constraints; `None` if the pass must find out.
         self.valid = None if rank or is_traced(arrays) else not validity.violation(model)
+        self._identify()
+
+    def _identify(self) -> None:
         shapes = (self.structure, self.constants, self.batch_shape, self.sizes)
         self._identity = (*shapes, self.hint, self.valid)
         self._hash = hash(self._identity)
@@ -68,10 +71,14 @@ class Plan:
         return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hash": None, "streams": {}}  # which differ between processes
+        # equinox's structures do not survive a copy, but a model with blank leaves does.
+        hollow = jax.tree.unflatten(self.structure, [0] * self.structure.num_leaves)
+        kept = ("constants", "batch_shape", "sizes", "names", "hint", "valid")
+        return {name: getattr(self, name) for name in kept} | {"structure": hollow}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _hash=hash(state["_identity"]))
+        vars(self).update(state, structure=jax.tree.structure(state["structure"]))
+        self._identify()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._identity == other._identity

@@ -225,13 +225,13 @@ class Fit(Block):
         model: The model.
         log_likelihood: Its log density of the training rows.
         converged: Whether the search ended at a sound maximum.
-        notices: What to know before trusting the fit, in sentences.
+        notices: What to know before trusting the fit, in sentences. Each has a `.kind`.
     """
 
     model: Any
     log_likelihood: Float[Array, "..."]
     converged: Bool[Array, "..."]
-    notices: tuple[str, ...] = static(default=(), kw_only=True)
+    notices: tuple[Any, ...] = static(default=(), kw_only=True)
 
     def details(self) -> list[str]:
         """The lines of `summary` that are particular to an engine."""

@@ -1,15 +1,14 @@
 """The options of `fit_hmm`, for the functions that pass them on to a fit of each series."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from jaxtyping import Array, ArrayLike
 
 from jaxhmm.fitting.hmm.families import Family
-from jaxhmm.fitting.hmm.options import FitOptions
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.prior import Prior
+from jaxhmm.core.model import Model
 from jaxhmm.inputs.messages import InputError, Option
 
 
@@ -35,13 +34,13 @@ class ModelKeywords(TypedDict, total=False):
 
 class FitKeywords(ModelKeywords, total=False):
     n_regimes: int | None
-    start: HMM | None
+    start: Model | None
     tied: Iterable[Iterable[str]]
     key: Array | None
 
 
 def options_for_each(caller: str, keywords: Mapping[str, Any]) -> FitOptions:
-    if unknown := keywords.keys() - {field.name for field in dataclasses.fields(FitOptions)}:
+    if unknown := keywords.keys() - {*FitKeywords.__annotations__, "pool"}:
         raise TypeError(f"{caller}() got an unexpected keyword argument {min(unknown)!r}")
     if keywords.get("pool"):
         raise InputError(

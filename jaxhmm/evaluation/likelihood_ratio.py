@@ -14,8 +14,8 @@ from jaxhmm.core.parameters import Block, check_count
 from jaxhmm.emissions.base import Emission
 from jaxhmm.evaluation.keywords import ModelKeywords, options_for_each
 from jaxhmm.fitting.hmm import families
-from jaxhmm.fitting.hmm.fit import fit_data
-from jaxhmm.fitting.hmm.options import FitOptions
+from jaxhmm.fitting.fit import fit_data
+from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.hmm.report import HMMFit
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series

@@ -15,7 +15,7 @@ from jaxhmm.backend.numerics import cast_floats, float_dtype, is_traced, map_in_
 from jaxhmm.core import dispatch, status
 from jaxhmm.core.results import Fit
 from jaxhmm.emissions.base import Emission
-from jaxhmm.fitting.optimise import minimise
+from jaxhmm.fitting.descent import minimise
 from jaxhmm.inference.kernel.engine import log_below_peak
 from jaxhmm.inference.kernel.model import KernelHMM
 from jaxhmm.inputs import series

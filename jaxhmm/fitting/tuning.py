@@ -1,5 +1,7 @@
 """Minimise any loss over a model's parameters, inside their constraints."""
 
+import abc
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,12 +16,17 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxhmm.backend.numerics import cast_floats, is_float_array, is_traced
 from jaxhmm.backend.programs import Program
 from jaxhmm.backend.progress import progress
-from jaxhmm.core.coordinates import Coordinates
+from jaxhmm.core.coordinates import Coordinates, Entries, Free, Point, refreshed
+from jaxhmm.core.estimation import LONGEST_LOG_STEP
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, check_count
+from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import Emission
-from jaxhmm.fitting import optimise
-from jaxhmm.fitting.optimise import Descent
+from jaxhmm.fitting import descent
+from jaxhmm.fitting.descent import Descent
+from jaxhmm.fitting.problem import Evaluation, Problem, Start
+from jaxhmm.fitting.search import optimiser
+from jaxhmm.fitting.search.optimiser import Run
 from jaxhmm.inputs.messages import InputError, Option
 
 NOISY_RATE = 0.05
@@ -88,26 +95,32 @@ def tune(
         )
     if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps | None):
         raise InputError(Option("optimizer"), " must be made by optax, as in `optax.adam(0.01)`.")
-    coordinates = Coordinates.trainable(cast_floats(model), trainable)
-    if not coordinates.held:
+    model = cast_floats(model)
+    coordinates = Coordinates.moving(model, trainable)
+    if not coordinates.items:
         raise InputError(
             "There is nothing to tune; name some parameters in ", Option("trainable"), "."
         )
-    program = _traced(loss, coordinates.anchor, key)
-    settings = (loss, optimizer, steps, key is not None)
+    program, held = _traced(loss, model, key), coordinates.entries.held
+    moving = tuple((path, mask.shape, mask.tobytes()) for path, mask in held.items())
+
+    def new_loop() -> _Loop:
+        kind = _QuasiNewton if optimizer is None and key is None else _Optax
+        return kind(loss, held, optimizer, steps)
+
     # Under `jit` even a new constant is traced.
-    if is_traced((program.consts, coordinates, key, jnp.zeros(()))):
-        loop = _Loop(*settings)
-        return loop.finish(coordinates, loop.advance(coordinates, loop.begin(coordinates), key))
-    loop = Program(program).reused(lambda: _Loop(*settings), *settings)
-    run = loop.begin(coordinates)
+    if is_traced((program.consts, model, key, jnp.zeros(()))):
+        loop = new_loop()
+        return loop.finish(model, loop.advance(model, loop.begin(model), key, steps + 1)[0])
+    loop = Program(program).reused(new_loop, loss, optimizer, steps, key is not None, moving)
+    run = loop.begin(model)
     with progress("Tuning", steps) as report:
         for until in np.unique(np.linspace(1, steps + 1, STRETCHES).astype(np.int32)):
-            run = loop.advance(coordinates, run, key, np.asarray(until))
-            if run.failed or run.converged:
+            run, is_over = loop.advance(model, run, key, np.asarray(until))
+            if is_over:
                 break
             report(int(until) - 1)
-    tuned = loop.finish(coordinates, run)
+    tuned = loop.finish(model, run)
     if tuned.failed:
         warnings.warn(_why_failed(tuned), RuntimeWarning, stacklevel=2)
     return tuned
@@ -136,65 +149,109 @@ def _why_failed(tuned: Tuned) -> str:
     )
 
 
-class _Loop:
+class _Loop(abc.ABC):
     """The compiled parts of a run. The loss is evaluated once more than there are steps."""
 
-    def __init__(self, loss: Callable[..., Array], optimizer: Any, steps: int, noisy: bool) -> None:
-        self.loss, self.evaluations = loss, steps + 1
-        self.ours, self.searches = optimizer is None, optimizer is None and not noisy
-        if optimizer is None:
-            rate = optax.cosine_decay_schedule(NOISY_RATE, steps)
-            optimizer = optax.adam(rate) if noisy else optimise.lbfgs()
-        if isinstance(optimizer, optax.MultiSteps):
-            optimizer = optimizer.gradient_transformation()
-        self.optimizer = optimizer
+    def __init__(self, loss: Callable[..., Array], held: Masks, optimizer: Any, steps: int) -> None:
+        self.loss, self.held, self.optimizer, self.steps = loss, held, optimizer, steps
         # Each through a new function, so that JAX's caches never mix two loops up.
-        self.begin = eqx.filter_jit(lambda *arguments: self._begin(*arguments))
-        self.advance = eqx.filter_jit(lambda *arguments: self._advance(*arguments))
-        self.finish = eqx.filter_jit(lambda *arguments: self._finish(*arguments))
+        self.begin = eqx.filter_jit(lambda model: self._begin(self._coordinates(model)))
+        self.advance = eqx.filter_jit(lambda model, *a: self._advance(self._coordinates(model), *a))
+        self.finish = eqx.filter_jit(lambda model, run: self._finish(self._coordinates(model), run))
 
-    def _rescaled(self, coordinates: Coordinates, free: dict[str, Array], power: int) -> Any:
-        units = _units(coordinates.anchor) if self.ours else {}
-        return {name: value * units.get(name, 1.0) ** power for name, value in free.items()}
+    def _coordinates(self, model: Any) -> Coordinates:
+        return Coordinates(model, Entries(self.held), paths=self.held)
 
-    def _model(self, coordinates: Coordinates, point: dict[str, Array]) -> Any:
-        return coordinates.build(self._rescaled(coordinates, point, 1))
+    @abc.abstractmethod
+    def _begin(self, coordinates: Coordinates) -> Any: ...
+
+    @abc.abstractmethod
+    def _advance(self, coordinates: Coordinates, run: Any, key: Any, until: Any) -> tuple[Any, Any]:
+        """The run after step `until`, and whether it has ended by itself."""
+
+    @abc.abstractmethod
+    def _finish(self, coordinates: Coordinates, run: Any) -> Tuned: ...
+
+
+class LossProblem(Problem):
+    """Minus a user's loss. Its points are in units of the noise."""
+
+    kink_gain = np.inf  # the loss may have any unit
+
+    def __init__(self, loss: Callable[..., Array], coordinates: Coordinates) -> None:
+        self.loss, self.coordinates, units = loss, coordinates, _units(coordinates.anchor)
+        self.unit = coordinates.flat({path: units.get(path, 1.0) for path in coordinates.items})
+        self.origin = coordinates.flat(coordinates.free()) / self.unit
+        self.held = coordinates.flat(coordinates.entries.held, np)
+        logarithmic = coordinates.marked(lambda constraint: constraint.is_logarithmic)
+        self.longest_step = np.where(logarithmic, LONGEST_LOG_STEP, np.inf).astype(self.unit.dtype)
+
+    def model_at(self, point: Point) -> Any:
+        return self.coordinates.build(point * self.unit)
+
+    def evaluate(self, point: Point, start: Start | None = None) -> Evaluation:
+        value, gradient = jax.value_and_grad(lambda point: -self.loss(self.model_at(point)))(point)
+        return Evaluation(value.astype(point.dtype), gradient)
+
+    def tolerance(self, value: Array) -> Array:
+        return NEGLIGIBLE * jnp.finfo(value.dtype).eps * jnp.nan_to_num(jnp.abs(value), posinf=0)
+
+
+class _QuasiNewton(_Loop):
+    """The optimiser of every fit."""
+
+    def _begin(self, coordinates: Coordinates) -> Run:
+        problem = LossProblem(self.loss, coordinates)
+        return Run.at(problem, problem.origin, self.steps + 1, jnp.zeros(0))
+
+    def _advance(self, coordinates: Coordinates, run: Run, key: None, until: Any) -> tuple[Run, Any]:
+        step = functools.partial(optimiser.step, LossProblem(self.loss, coordinates))
+        run = jax.lax.while_loop(lambda run: run.is_going & (run.steps < until), step, run)
+        return run, ~run.is_going
+
+    def _finish(self, coordinates: Coordinates, run: Run) -> Tuned:
+        model = refreshed(LossProblem(self.loss, coordinates).model_at(run.best.point))
+        converged, failed = run.phase == optimiser.CONVERGED, run.phase == optimiser.FAILED
+        loss = -run.history[run.steps - 1]
+        losses = jnp.where(jnp.arange(self.steps) < run.steps, -run.history[:-1], loss)
+        losses = jnp.where(failed, jnp.nan, losses)
+        return Tuned(model, loss, losses, run.steps - 1, converged, failed)
+
+
+class _Optax(_Loop):
+    """A user's optimiser or, for a random loss, Adam in units of the noise."""
+
+    def _stepper(self) -> optax.GradientTransformation:
+        if self.optimizer is None:
+            return optax.adam(optax.cosine_decay_schedule(NOISY_RATE, self.steps))
+        if isinstance(self.optimizer, optax.MultiSteps):
+            return self.optimizer.gradient_transformation()
+        return self.optimizer
+
+    def _rescaled(self, coordinates: Coordinates, free: Free, power: int) -> Free:
+        units = _units(coordinates.anchor) if self.optimizer is None else {}
+        return {path: value * units.get(path, 1.0) ** power for path, value in free.items()}
+
+    def _model(self, coordinates: Coordinates, point: Free) -> Any:
+        return coordinates.assembled(self._rescaled(coordinates, point, 1))
 
     def _begin(self, coordinates: Coordinates) -> Descent:
         start = self._rescaled(coordinates, coordinates.free(), -1)
-        return optimise.begin(start, self.optimizer, self.evaluations)
+        return descent.begin(start, self._stepper(), self.steps + 1)
 
     def _advance(
-        self, coordinates: Coordinates, run: Descent, key: Array | None, until: Any = None
-    ) -> Descent:
-        def loss(point: dict[str, Array], *key: Array) -> Array:
+        self, coordinates: Coordinates, run: Descent, key: Array | None, until: Any
+    ) -> tuple[Descent, Any]:
+        def loss(point: Free, *key: Array) -> Array:
             return self.loss(self._model(coordinates, point), *key)
 
-        until = self.evaluations if until is None else until
-        if not self.searches:
-            return optimise.advance(loss, run, self.optimizer, until, key=key)
-
-        def search(run: Descent) -> Descent:
-            # The loss may have any unit, so the search ends at a gain far below its rounding.
-            rounding = jnp.finfo(run.loss.dtype).eps * jnp.nan_to_num(jnp.abs(run.loss), posinf=0)
-            return optimise.advance(
-                loss, run, self.optimizer, run.steps + 1, tolerance=rounding * NEGLIGIBLE
-            )
-
-        return jax.lax.while_loop(
-            lambda run: (run.steps < until) & ~run.converged & ~run.failed, search, run
-        )
+        run = descent.advance(loss, run, self._stepper(), until, key)
+        return run, run.failed
 
     def _finish(self, coordinates: Coordinates, run: Descent) -> Tuned:
-        model = jax.tree.map(
-            lambda node: node.refreshed() if isinstance(node, Block) else node,
-            self._model(coordinates, run.point),
-            is_leaf=lambda node: isinstance(node, Block),
-        )
-        settled = run.converged & (jnp.arange(len(run.losses)) >= run.steps)
-        losses = jnp.where(settled, run.loss, run.losses)
+        model = refreshed(self._model(coordinates, run.point))
         steps = jnp.maximum(run.steps - 1 - run.failed, 0)
-        return Tuned(model, run.loss, losses[:-1], steps, run.converged, run.failed)
+        return Tuned(model, run.loss, run.losses[:-1], steps, jnp.zeros((), bool), run.failed)
 
 
 def _units(model: Any) -> dict[str, Array]:

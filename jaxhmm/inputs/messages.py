@@ -66,6 +66,20 @@ class Message(str):
         return _joined(self.parts, option, place)
 
 
+class Notice(Message):
+    """What to know before trusting a fit. Programs tell notices apart by their `kind`."""
+
+    kind: str
+
+    def __new__(cls, kind: str, *parts: Part) -> Self:
+        notice = super().__new__(cls, *parts)
+        notice.kind = kind
+        return notice
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.kind, *self.parts)
+
+
 def _joined(parts: tuple[Part, ...], option: Callable, place: Callable) -> str:
     words = [
         option(part)

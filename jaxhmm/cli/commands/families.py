@@ -73,7 +73,7 @@ def _known(text: str) -> str:
 def check_scalable(y: Any, family: str | dict[str, str] | None, recipe: Recipe) -> None:
     """Only a family of all real numbers means the same once its values are standardised."""
     from jaxhmm.emissions.base import REAL
-    from jaxhmm.fitting.hmm.options import FitOptions
+    from jaxhmm.fitting.options import FitOptions
     from jaxhmm.inputs import series
 
     if isinstance(family, str) and family not in registry.FAMILIES:

@@ -15,10 +15,10 @@ from jaxhmm.core.constraints import simplex
 from jaxhmm.core.paths import parameters_of, with_parameters
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.fitting.hmm import fit
-from jaxhmm.fitting.hmm.options import FitOptions
+from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.hmm.search import waves
 from jaxhmm.fitting.hmm.search.degeneracy import COLLAPSED, THIN, UNDEFINED
-from jaxhmm.fitting.hmm.search.waves import Job
+from jaxhmm.fitting.search.schedule import Job
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Data, Names, Rows
 

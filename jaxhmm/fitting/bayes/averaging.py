@@ -13,8 +13,7 @@ from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan, Task
 from jaxhmm.core.constraints import Angle, angle, positive, real, wrapped
 from jaxhmm.core.paths import Parameter, parameters_of, with_parameters
-from jaxhmm.fitting.hmm.training import FitRows, Padded
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.fitting.rows import FitRows, Padded
 from jaxhmm.inputs.series import Data
 
 # With many rows the draws differ little, so fewer will do.
@@ -30,7 +29,7 @@ def unwrapped(item: Parameter) -> np.ndarray:
     return centre + wrapped(values - centre)
 
 
-def representative(draws: HMM) -> HMM:
+def representative(draws: Any) -> Any:
     """Each parameter's median; its mean where medians could leave its set."""
     found = {}
     for path, item in parameters_of(draws).items():
@@ -45,7 +44,7 @@ def representative(draws: HMM) -> HMM:
     return with_parameters(first, found)
 
 
-def thinned(draws: HMM, numbers: int) -> HMM:
+def thinned(draws: Any, numbers: int) -> Any:
     """A power of two of the draws, evenly spaced, each of which will give so many `numbers`."""
     (plan, arrays), most = (
         draws.plan(),
@@ -64,8 +63,8 @@ def _each_draw(plan: Plan, task: Task, arrays: list[Any], batch: Padded) -> tupl
     rows = compiled.as_floats(batch.rows)
 
     def one(arrays: list[Any]) -> tuple[Array, Array]:
-        engine: Any = plan.engine(arrays)
-        each = jax.vmap(lambda rows, length: task(engine, engine.init(), rows, length, None)[1])  # type: ignore[arg-type]
+        engine, key = plan.engine(arrays), jax.random.key(0)
+        each = jax.vmap(lambda rows, length: task(engine, engine.init(key), rows, length, key)[1])
         return tuple(each(rows, batch.lengths)[:2])  # type: ignore[return-value]
 
     numbers = math.prod(rows.y.shape[:2]) * max(plan.sizes.regimes, plan.sizes.channels)
@@ -73,7 +72,7 @@ def _each_draw(plan: Plan, task: Task, arrays: list[Any], batch: Padded) -> tupl
 
 
 def by_draw(
-    draws: HMM, task: Task, data: Data
+    draws: Any, task: Task, data: Data
 ) -> list[tuple[Float[np.ndarray, "draws rows K"], np.ndarray]]:
     """For each series, some draws' probabilities of the regimes and log densities of the rows."""
     rows, found = FitRows.of(data, pooled=True), {}

@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.chains.conjugate import Hierarchy
-from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.bayes.gibbs import NO_REGIME, Gibbs, Sweep, Sweeps
 from jaxhmm.fitting.bayes.target import (
     FEWEST_ROWS,
@@ -25,8 +24,8 @@ from jaxhmm.fitting.bayes.target import (
     gentle_strength,
     looped,
 )
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.search import initialise
+from jaxhmm.fitting.prior import Prior
+from jaxhmm.fitting.hmm import initialise
 
 FEWEST_LANES = 4
 # With room for more regimes a step is several times slower, so that waits until few are spare.
@@ -40,7 +39,7 @@ FEWEST_STEPS, SETTLED = 200, 0.95
 FIRST_STEP = 2**30  # so that the random numbers are not those of the draws that follow
 
 
-class Review(NamedTuple):
+class StateScore(NamedTuple):
     """Of one chain's state."""
 
     score: Float[Array, ""]  # about the log evidence for its regimes
@@ -50,13 +49,13 @@ class Review(NamedTuple):
 
 
 @traces.kept(0, looped)
-def _reviewed(target: Target, states: Sweep) -> Review:
-    def one(state: Sweep) -> Review:
+def _reviewed(target: Target, states: Sweep) -> StateScore:
+    def one(state: Sweep) -> StateScore:
         model, weights = target.spec.plan.model(state.arrays), gibbs.weights(state.path)
         table, rows = xla.laid_out(model.emission.log_table(gibbs.window)), weights.sum(1)
         assert state.hierarchy is not None
         # Chib's (1995) identity, with the parameters' posterior taken given this one path.
-        stays = target.setting.given.stickiness
+        stays = target.constants.given.stickiness
         score = state.log_likelihood - PRICE * jnp.sum(rows > 0)
         score += state.hierarchy.log_ratio(model.chain, gibbs.counts(state.path), stays)
         score += gibbs.conjugates(model)[1].log_ratio(gibbs.priors[1], gibbs.window, weights)
@@ -64,9 +63,9 @@ def _reviewed(target: Target, states: Sweep) -> Review:
         rival = jnp.max(table, 0, where=large[:, None], initial=-jnp.inf)
         gain = jnp.sum(jnp.where(weights > 0, table - rival, 0), 1)
         in_use = large | ((rows >= FEWEST_ROWS) & (gain > DECISIVE))
-        return Review(score, rows, in_use, gentle_strength(table, weights, target.observations))
+        return StateScore(score, rows, in_use, gentle_strength(table, weights, gibbs.window))
 
-    with gaps.ruled_out(target.spec.whole_rows):
+    with target.opened():
         gibbs = Gibbs(target)
         return jax.vmap(one)(states)
 
@@ -74,8 +73,8 @@ def _reviewed(target: Target, states: Sweep) -> Review:
 @traces.kept(0, looped)
 def _proposed(target: Target, state: Sweep, draws: Float[Array, "lanes draws"]) -> Array:
     """Other paths: with a regime split, merged, shared out or made from one stretch of rows."""
-    with gaps.ruled_out(target.spec.whole_rows):
-        gibbs, features = Gibbs(target), target.observations.features
+    with target.opened():
+        gibbs, features = Gibbs(target), target.sample.features
         table = target.spec.plan.model(state.arrays).emission.log_table(gibbs.window)
     assert features is not None
     weights, usable = gibbs.weights(state.path), gibbs.window.usable
@@ -106,12 +105,12 @@ class Count(NamedTuple):
     stickiness: float
 
 
-def _default_prior(sweeps: Sweeps, now: Prior, review: Review, best: int, number: int) -> Prior:
+def _default_prior(sweeps: Sweeps, now: Prior, review: StateScore, best: int, number: int) -> Prior:
     """The gentle strength or, with several channels, a greater one if the evidence prefers that.
 
     One quiet channel of one regime makes the gentle strength far too small for all the rest.
     """
-    gentle, channels = float(review.strength[best]), len(sweeps.target.observations.window.y)
+    gentle, channels = float(review.strength[best]), len(sweeps.target.sample.window.y)
     if channels == 1:
         return Prior(gentle)
     tried = Prior(float(np.clip(now.strength * (1 / 3, 3)[number % 2], gentle, channels)))
@@ -169,7 +168,7 @@ def count(
     with chains.reporting("Looking for regimes", None) as looking:
         for room in sorted({min(max(QUICK_ROOM, labelled), most), most}):
             target = target_of(room)
-            hierarchy = Hierarchy.vague(room, target.observations.n_rows.dtype)
+            hierarchy = Hierarchy.vague(room, target.sample.n_rows.dtype)
             sweeps = Sweeps(target, Sweep.of(target, lanes, path, hierarchy), looking, FIRST_STEP)
             enough = room - SPARE if room < most else room
             settled, used = _search(sweeps, prior, rng, enough)

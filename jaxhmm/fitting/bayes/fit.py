@@ -12,18 +12,19 @@ from jaxhmm.backend.numerics import float_dtype, is_tracing, widest_floats
 from jaxhmm.core import compiled, dispatch
 from jaxhmm.core.estimation import entry_name
 from jaxhmm.core.parameters import check_count
-from jaxhmm.core.paths import parameters_of, trainable, with_parameters
+from jaxhmm.core.paths import trainable
 from jaxhmm.fitting.bayes import averaging, gibbs, matching, mixing, nuts, starting
 from jaxhmm.fitting.bayes.report import BayesFit
-from jaxhmm.fitting.bayes.starting import Beginning
-from jaxhmm.fitting.bayes.target import Chains, Target, Trace, appraise, in_data_units
+from jaxhmm.fitting.bayes.starting import StartingPoint
+from jaxhmm.fitting.bayes.target import Chains, Target, Trace, as_mixture, in_data_units
 from jaxhmm.fitting.hmm.families import Family
-from jaxhmm.fitting.hmm.options import MAX_ITER, FitOptions
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.restrictions import SWITCHES
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.fitting.options import MAX_ITER, FitOptions
+from jaxhmm.fitting.prior import Prior
+from jaxhmm.fitting.restrictions import SWITCHES, with_held
+from jaxhmm.core.model import Model
+from jaxhmm.fitting import blocks
 from jaxhmm.inputs import series
-from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
 
 HIGHEST_R_HAT, LOWEST_ESS, MOST_DIVERGENT = 1.05, 100, 0.02
@@ -50,7 +51,7 @@ def fit_bayes(
     exog: SideInput = None,
     covariates: SideInput = None,
     labels: SideInput = None,
-    start: HMM | None = None,
+    start: Model | None = None,
     fixed: Iterable[str] | Mapping[str, ArrayLike] = (),
     tied: Iterable[Iterable[str]] = (),
     n_starts: int | None = None,
@@ -75,7 +76,7 @@ def fit_bayes(
         n_draws: The draws that are kept of each chain.
         n_warmup: The steps of each chain before those.
         prior: Its `strength` must be above 0. By default it is the most, up to 1, that hardly
-            widens any regime.
+            widens any regime of an `HMM`; other models get only a vague prior.
         key: A random key. The default gives the same draws every time.
         family: As in `fit_hmm`: a name, an `Emission` as a template, or one for each channel.
         form: `"intercept"`, the default, or `"hamilton"`.
@@ -86,7 +87,8 @@ def fit_bayes(
         exog: The regressors of each row.
         covariates: What drives the transition into each row.
         labels: The regimes that are known, as numbers or words.
-        start: A model that gives the structure, the numbering and where the search begins.
+        start: A model that gives the structure, the numbering and where the search begins. It
+            may be any whose likelihood has an exact gradient.
         fixed: Parameters that keep their value, as in `fit_hmm`.
         tied: Groups of entries that are equal, as in `fit_hmm`.
         n_starts: Of the search for the maximum at which the chains begin.
@@ -147,67 +149,59 @@ def _seed(key: Array | None) -> np.ndarray:
 
 
 class Drawn(NamedTuple):
-    models: HMM  # on the host, in the data's units
+    models: Any  # on the host, in the data's units
     log_density: np.ndarray
     prior: Prior
     divergent: float | None  # the share of NUTS's steps
 
 
-def _sampled(beginning: Beginning, prior: Prior | None, chains: Chains) -> Drawn:
+def _sampled(beginning: StartingPoint, prior: Prior | None, chains: Chains) -> Drawn:
     target, occupancy = Target.of(beginning.job), beginning.occupancy
-    anchor, divergent = target.setting.anchor, None
-    prior = prior or beginning.prior or Prior(float(appraise(target, anchor, occupancy).strength))
+    anchor, divergent = target.constants.anchor, None
+    if (prior := prior or beginning.prior) is None:
+        prior = Prior(float(as_mixture(target, anchor, occupancy).strength) if target.is_hmm else 0)
     target = target.with_prior(prior)
     if beginning.is_conjugate:
         sweeps = gibbs.Sweeps(
             target, gibbs.Sweep.of(target, chains.n_chains, beginning.path), chains
         )
-        reference = sweeps.begin()
+        reference: Any = sweeps.begin()
         if beginning.prior is not None:
             first = [array[0] for array in sweeps.states.arrays]
-            reference = reference[np.asarray(appraise(target, first, occupancy).order)]
+            reference = reference[np.asarray(as_mixture(target, first, occupancy).order)]
         trace = sweeps.sample(reference)
     else:
-        reference = np.asarray(appraise(target, anchor, np.ones_like(occupancy)).weights)
+        target, reference = nuts.with_vague_chain(target), None
+        if target.is_hmm:
+            reference = np.asarray(as_mixture(target, anchor, np.ones_like(occupancy)).weights)
         geometry, position = nuts.geometry_of(target, occupancy)
         trace, _, diverged = nuts.NoUTurn(target, geometry, position, chains, reference).sample()
         divergent = float(np.mean(diverged))
     return Drawn(_models(target, trace, beginning), trace.log_density, prior, divergent)
 
 
-def _models(target: Target, trace: Trace, beginning: Beginning) -> HMM:
+def _models(target: Target, trace: Trace, beginning: StartingPoint) -> Any:
     arrays, _, overlaps = jax.tree.map(
         lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), trace
     )
-    free = matching.interchangeable(target)
-    orders = matching.orders(overlaps, free) if free.any() else None
+    orders, given = None, beginning.job.first_model
+    if overlaps is not None and (free := matching.interchangeable(target)).any():
+        orders = matching.orders(overlaps, free)
     models = target.spec.plan.model(jax.device_get(in_data_units(target, arrays, orders)))
-    # What is held must not be rounded by the change of units and back.
-    given = target.spec.plan.model([np.asarray(array)[0] for array in beginning.job.arrays])
-    held, found = target.spec.restrictions.entries(given).held, parameters_of(models)
-    exact = {
-        path: np.where(held.get(path, False) | (not item.trainable), item.value, found[path].value)
-        for path, item in parameters_of(given).items()
-    }
-    return with_parameters(models, exact)
+    return with_held(models, given, target.spec.restrictions.entries(given).held)
 
 
 def _fit_of(
-    drawn: Drawn, beginning: Beginning, data: Data, chains: Chains, precision: Any
+    drawn: Drawn, beginning: StartingPoint, data: Data, chains: Chains, precision: Any
 ) -> BayesFit:
     r_hat, ess, problems = _diagnosed(drawn, chains)
     problems += beginning.problems
 
-    def rounded(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | np.generic):
-            return leaf
-        with np.errstate(over="ignore"):
-            return jax.device_put(leaf.astype(precision) if leaf.dtype.kind == "f" else leaf)
+    def rounded(array: Any) -> Any:
+        return blocks.on_device(blocks.rounded(array, precision))
 
-    draws = drawn.models.replace(
-        emission=drawn.models.emission.storable(precision), **data.names._asdict()
-    )
-    model, draws = jax.tree.map(rounded, (averaging.representative(draws), draws))
+    draws = blocks.storable(drawn.models, precision).replace(**data.names._asdict())
+    model, draws = blocks.on_device((averaging.representative(draws), draws))
     plan, arrays = model.plan()
     totals = dispatch.apply(
         plan, arrays, compiled.likelihood_task, data, None, None, lambda r: r.log_likelihood
@@ -231,14 +225,14 @@ def _fit_of(
     )
 
 
-def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Message]]:
+def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Notice]]:
     """The highest R-hat, the lowest effective size, and what keeps the fit from `converged`."""
     values = {p: averaging.unwrapped(item) for p, item in trainable(drawn.models).items()}
     columns = [a.reshape(chains.n_chains, chains.n_draws, a[0].size) for a in values.values()]
     r_hat, ess = mixing.r_hat_and_ess(np.concatenate([*columns, drawn.log_density[..., None]], 2))
     if np.isnan(r_hat).all() or not np.isfinite(drawn.log_density).all():
         failure = "The sampler failed: its chains never moved, or their density is not finite."
-        return np.float64(np.inf), np.float64(0), [Message(failure)]
+        return np.float64(np.inf), np.float64(0), [Notice("sampler_failed", failure)]
 
     def name(place: np.intp) -> str:
         names = (
@@ -249,20 +243,20 @@ def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Message]]:
     worst, fewest, problems = np.nanargmax(r_hat), np.nanargmin(ess), []
     more = Option("n_draws", max(4 * chains.n_draws, 1000))
     fewer = (
-        ", or use fewer regimes if two of them are alike." * (drawn.models.chain.n_regimes > 1)
+        ", or use fewer regimes if two of them are alike." * (drawn.models.n_regimes > 1)
         or "."
     )
     if r_hat[worst] > HIGHEST_R_HAT:
         text = f"The chains disagree on {name(worst)} (R-hat {r_hat[worst]:.2f}); try "
-        problems.append(Message(text, more, fewer))
+        problems.append(Notice("r_hat", text, more, fewer))
     elif ess[fewest] < LOWEST_ESS:
         text = (
             f"The draws of {name(fewest)} are worth only {ess[fewest]:.0f} independent ones; try "
         )
-        problems.append(Message(text, more, fewer))
+        problems.append(Notice("few_draws", text, more, fewer))
     if (drawn.divergent or 0) > MOST_DIVERGENT:
         text = (
             f"{drawn.divergent:.0%} of the steps diverged, which biases the draws; try a stronger "
         )
-        problems.append(Message(text, Option("prior"), fewer))
+        problems.append(Notice("divergences", text, Option("prior"), fewer))
     return r_hat[worst], ess[fewest], problems

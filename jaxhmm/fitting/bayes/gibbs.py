@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul, select
 from jaxhmm.chains.conjugate import Hierarchy, PathCounts
-from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.bayes.target import (
     Chains,
     Seed,
@@ -41,7 +40,7 @@ class Sweep(NamedTuple):
     def of(cls, target: Target, chains: int, path: Any, hierarchy: Any = None) -> "Sweep":
         """So many chains at the target's own model."""
         path = np.broadcast_to(np.asarray(path, np.int32), target.length)
-        one = cls(target.setting.anchor, path, target.observations.n_rows, hierarchy)
+        one = cls(target.constants.anchor, path, target.sample.n_rows, hierarchy)
         return jax.tree.map(lambda array: np.stack([np.asarray(array)] * chains), one)
 
 
@@ -49,20 +48,20 @@ class Gibbs:
     """The steps of one chain."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.objective, self.plan = target, target.objective(), target.spec.plan
-        self.batches, self.window, self.transitions = target.observations[:3]
+        self.target, self.problem, self.plan = target, target.problem(), target.spec.plan
+        self.batches, self.window, self.transitions = target.sample[:3]
         places = [
             np.broadcast_to(np.arange(b.rows.y.shape[1]), b.rows.y.shape[:2]) for b in self.batches
         ]
         self.begins = np.concatenate([each.ravel() == 0 for each in places])
         real = [each < b.lengths[:, None] for each, b in zip(places, self.batches, strict=True)]
         self.real = jnp.concatenate([each.ravel() for each in real])
-        chain, emission = self.conjugates(self.objective.coordinates.anchor)
+        chain, emission = self.conjugates(self.problem.coordinates.anchor)
         self.priors = chain.prior(self.transitions), emission.prior(self.window)
 
     def conjugates(self, model: HMM) -> tuple[Any, Any]:
-        chain, emission = self.objective.of_chain, self.objective.of_emission
-        return model.chain.conjugate(chain), model.emission.conjugate(emission)
+        chain, emission = self.problem.of_chain, self.problem.of_emission
+        return model.chain.estimator(chain).conjugate(), model.emission.estimator(emission).conjugate()
 
     def members(self, path: Array) -> Float[Array, "regimes rows"]:
         """1 where a row of a series is in a regime."""
@@ -83,9 +82,9 @@ class Gibbs:
     def _path(self, key: PRNGKeyArray, model: HMM) -> tuple[Array, Array]:
         """By forward filtering and backward sampling; and the log-likelihood."""
         if self.target.n_regimes == 1:
-            return jnp.zeros(self.target.length, jnp.int32), self.objective.expect(model)[0]
+            return jnp.zeros(self.target.length, jnp.int32), self.problem.expect(model)[0]
         engine, log_transitions = (
-            model.engine(self.target.spec.mixing),
+            model.engine(self.target.spec.hint),
             model.chain.log_transitions(None),
         )
 
@@ -114,7 +113,7 @@ class Gibbs:
         if state.hierarchy is None:
             chain = of_chain.draw(chain_key, self.priors[0], self.transitions, counts)
         else:
-            stays, rows = self.target.setting.given.stickiness, self.target.length
+            stays, rows = self.target.constants.given.stickiness, self.target.length
             hierarchy, chain = state.hierarchy.drawn(chain_key, model.chain, counts, stays, rows)
         weights = self.weights(state.path)
         emission = of_emission.draw(emission_key, self.priors[1], self.window, weights)
@@ -138,7 +137,7 @@ def advance(
         return states, Trace(states.arrays, states.log_likelihood, overlap)
 
     like = Trace(states.arrays, states.log_likelihood, jnp.zeros((chains, regimes, regimes)))
-    with gaps.ruled_out(target.spec.whole_rows):
+    with target.opened():
         gibbs = Gibbs(target)
         return recorded(step, states, count, None if reference is None else like)
 

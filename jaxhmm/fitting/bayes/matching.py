@@ -11,7 +11,7 @@ from jaxhmm.fitting.bayes.target import Target
 def interchangeable(target: Target) -> Bool[np.ndarray, " regimes"]:
     """The regimes that no label, restriction or impossible transition tells apart."""
     model, same = (
-        target.spec.plan.model(jax.device_get(target.setting.anchor)),
+        target.spec.plan.model(jax.device_get(target.constants.anchor)),
         np.arange(target.n_regimes),
     )
     if not target.spec.restrictions.treats_regimes_alike(model):
@@ -28,7 +28,7 @@ def interchangeable(target: Target) -> Bool[np.ndarray, " regimes"]:
     orders = np.r_[same[:2][::-1], same[2:]], np.roll(same, 1)
     if zeros(same).any() and any((zeros(order) != zeros(same)).any() for order in orders):
         return same < 0
-    labels = [batch.rows.labels for batch in target.observations.batches]
+    labels = [batch.rows.labels for batch in target.sample.batches]
     return ~np.isin(
         same, [] if labels[0] is None else np.concatenate([np.ravel(a) for a in labels])
     )

@@ -4,7 +4,6 @@ blackjax takes the steps and adapts their size. The chains pool their warm-up to
 whitening of the coordinates, starting from the curvature at the maximum.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul
-from jaxhmm.core.coordinates import free_of
-from jaxhmm.emissions.linear import gaps
+from jaxhmm.chains.base import Chain
+from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.fitting.bayes.target import (
     Chains,
     Seed,
@@ -28,10 +27,10 @@ from jaxhmm.fitting.bayes.target import (
     once,
     recorded,
 )
-from jaxhmm.fitting.hmm.restrictions import CHAIN
-from jaxhmm.fitting.hmm.search import programs
-from jaxhmm.fitting.hmm.search.objective import Start
-from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
+from jaxhmm.fitting.blocks import blocks_of
+from jaxhmm.fitting.hmm.findings import rough_weights
+from jaxhmm.fitting.problem import Evaluation
+from jaxhmm.fitting.standard_errors import score_products
 
 ACCEPTANCE, MOST_DOUBLINGS, PASSES_A_STEP = 0.85, 8, 32
 MOST_DENSE = 300  # coordinates whose correlations are learnt
@@ -55,7 +54,7 @@ class Geometry(NamedTuple):
     upper: Position
 
 
-class Walker(NamedTuple):
+class NutsState(NamedTuple):
     """One chain's state."""
 
     position: Position
@@ -66,12 +65,8 @@ class Walker(NamedTuple):
 
 
 class LogPosterior:
-    def __init__(self, target: Target, geometry: Geometry) -> None:
-        given = target.setting.given
-        # One more transition out of each regime is the chain's vague prior, as in Gibbs sampling.
-        given = given._replace(chain_strength=given.chain_strength + 1)
-        target = Target(target.spec, target.setting._replace(given=given), target.observations)
-        self.objective, self.geometry = target.objective(), geometry
+    def __init__(self, problem: Any, geometry: Geometry) -> None:
+        self.problem, self.geometry = problem, geometry
 
     def _inside(self, position: Position) -> tuple[Position, Array]:
         """The position, bent smoothly to lie within its bounds; and the log of that map's slope."""
@@ -82,39 +77,45 @@ class LogPosterior:
         return position + scale * (below - above), -jnp.sum(below + above)
 
     def point(self, position: Position) -> Array:
-        return self.objective.setting.origin.at[self.geometry.moving].set(self._inside(position)[0])
+        return self.problem.origin.at[self.geometry.moving].set(self._inside(position)[0])
 
     def _vague(self, position: Position) -> Array:
-        geometry, coordinates = self.geometry, self.objective.coordinates
+        geometry, coordinates = self.geometry, self.problem.coordinates
         inside, log_density = self._inside(position)
         if coordinates.ties is not None:
             # Off the ties the model stays the same, so this term only limits how far a chain goes.
-            loose = Parameterisation(coordinates.anchor, coordinates.entries._replace(tied={}))
-            both = (free_of(each.build(self.point(position))) for each in (loose, coordinates))
+            untied = coordinates.entries._replace(tied={})
+            loose = Coordinates(coordinates.anchor, untied, bounded=coordinates.bounded)
+            both = (loose.free(each.build(self.point(position))) for each in (loose, coordinates))
             astray = jnp.subtract(*map(coordinates.flat, both))[geometry.moving]
             log_density -= jnp.sum((astray / geometry.scale) ** 2) / 2
         return log_density - jnp.sum(((inside - geometry.centre) / geometry.width) ** 2) / 2
 
-    def evaluate(self, position: Position) -> tuple[Array, Position, Callable]:
-        """The log-density, its gradient by Fisher's identity, and the fit's preconditioner."""
+    def evaluate(self, position: Position) -> Evaluation:
+        """The problem's, with the vague prior in its value, and its gradient in `position`."""
         point, pull_back = jax.vjp(self.point, position)
-        no = jnp.zeros((), bool)
-        found = self.objective.evaluate(point, Start(no, no, no, jnp.zeros(0)))
+        found = self.problem.evaluate(point)
         vague, slope = jax.value_and_grad(self._vague)(position)
-        return found.value + vague, pull_back(found.gradient)[0] + slope, found.precondition
+        return found._replace(value=found.value + vague, gradient=pull_back(found.gradient)[0] + slope)
+
+
+def with_vague_chain(target: Target) -> Target:
+    """One more transition out of each regime is the chain's vague prior, as in Gibbs sampling."""
+    return target.with_given(chain_strength=np.asarray(target.constants.given.chain_strength) + 1)
 
 
 @traces.kept(0, once)
 def _probe(target: Target, geometry: Geometry, positions: Array, axes: Array) -> tuple:
     """At each position: the log-density, its gradient, and roughly one coordinate's variance."""
-    density, places = LogPosterior(target, geometry), jnp.arange(len(target.setting.origin))
 
     def one(position: Position, axis: Array) -> tuple[Array, Array, Array]:
-        value, gradient, precondition = density.evaluate(position)
-        own = geometry.moving[axis]
-        return value, gradient, precondition((places == own).astype(value.dtype))[own]
+        found, own = LogPosterior(problem, geometry).evaluate(position), geometry.moving[axis]
+        variance = jnp.zeros_like(problem.origin).at[own].set(1)
+        if problem.has_curvature and found.precondition:
+            variance = found.precondition(variance)
+        return found.value, found.gradient, variance[own]
 
-    with gaps.ruled_out(target.spec.whole_rows):
+    with target.opened() as problem:
         return jax.vmap(one)(positions, axes)
 
 
@@ -129,18 +130,22 @@ def _probed(target: Target, geometry: Geometry, positions: np.ndarray) -> list[n
 
 def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.ndarray]:
     """The geometry about the target's own model, and that model's position."""
-    setting = jax.device_get(target.setting)
-    anchor = target.spec.plan.model(setting.anchor)
-    coordinates = Parameterisation(anchor, target.spec.restrictions.entries(anchor))
+    constants = jax.device_get(target.constants)
+    coordinates = target.spec.problem.coordinates_of(target.spec, constants.anchor)
+    chains = tuple(blocks_of(coordinates.anchor, Chain))
     moves = coordinates.flat(coordinates.independent(tied=False), np)
-    moving, origin = np.flatnonzero(moves).astype(np.int32), setting.origin
-    odds = {path: item.constraint.is_probability for path, item in coordinates.items.items()}
-    unbounded, ones = coordinates.flat(odds, np), np.ones_like(origin[moving])
-    bounds = np.where(unbounded, -np.inf, setting.lower), np.where(unbounded, np.inf, setting.upper)
+    moving, origin = np.flatnonzero(moves).astype(np.int32), constants.origin
+    unbounded = coordinates.marked(lambda constraint: constraint.is_probability)
+    ones = np.ones_like(origin[moving])
+    bounds = np.where(unbounded, -np.inf, constants.lower), np.where(unbounded, np.inf, constants.upper)
     geometry = Geometry(moving, origin[moving], ones, 1e-6 * ones, *(a[moving] for a in bounds))
 
     variance = np.zeros_like(origin)
-    variance[moving] = _probed(target, geometry, np.tile(origin[moving], (len(moving), 1)))[2]
+    if target.spec.problem.has_curvature:
+        variance[moving] = _probed(target, geometry, np.tile(origin[moving], (len(moving), 1)))[2]
+    else:
+        with np.errstate(divide="ignore"):
+            variance[moving] = 1 / np.asarray(score_products(target)).diagonal()[moving]
     scale = np.sqrt(np.where(np.isfinite(variance) & (variance > 0), variance, 0))
     centres: dict[str, Any] = {}
     widths: dict[str, Any] = {}
@@ -149,15 +154,15 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
         constraint, unit = coordinates.items[path].constraint, scales[path] * occupancy.sum() ** 0.5
         reach: Any = 0
         centres[path] = free
-        if path.startswith(CHAIN) or constraint.is_probability:
+        if path.startswith(chains) or constraint.is_probability:
             centres[path], reach = 0, 0 if constraint.is_logarithmic else np.abs(free)
-        elif free.shape[:1] == occupancy.shape:  # all regimes must have one prior
+        elif coordinates.items[path].by_regime(len(occupancy)):  # all regimes must have one prior
             shares = occupancy / occupancy.sum()
             centres[path], reach = np.tensordot(shares, free, 1), np.ptp(free, 0)
             unit = np.max(unit.T * np.sqrt(shares) * (shares > shares.max() / 100), -1).T
         if not constraint.is_logarithmic:
             widths[path] = np.where(unit > 0, ROW_WIDTH * unit, 1) + 3 * reach
-        elif path.startswith(CHAIN):
+        elif path.startswith(chains):
             widths[path] = 2 * ODDS_WIDTH
         else:
             widths[path] = ODDS_WIDTH if constraint.is_probability else LOG_WIDTH + reach
@@ -168,8 +173,8 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
     lower, upper = np.nan_to_num((geometry.lower, geometry.upper), posinf=0, neginf=0)
     bounded = np.isfinite(geometry.lower) & np.isfinite(geometry.upper)
     centre = np.where(bounded, (lower + upper) / 2, centre)
-    logs = {path: item.constraint.is_logarithmic for path, item in coordinates.items.items()}
-    width = np.where(bounded, (upper - lower) / (1 + 4 * coordinates.flat(logs, np)[moving]), width)
+    logs = coordinates.marked(lambda constraint: constraint.is_logarithmic)[moving]
+    width = np.where(bounded, (upper - lower) / (1 + 4 * logs), width)
     most = np.where(bounded, (upper - lower) / 20, width / 4)
     scale = np.minimum(np.where(scale > 0, scale, np.inf)[moving], most)
     geometry = geometry._replace(centre=centre, width=width, scale=scale)
@@ -205,7 +210,7 @@ class Schedule(NamedTuple):
     afresh: np.bool  # whether a window of the warm-up begins
 
 
-class Leap(NamedTuple):
+class NutsStep(NamedTuple):
     """What is kept of one step."""
 
     trace: Trace
@@ -218,18 +223,19 @@ def advance(
     target: Target,
     geometry: Geometry,
     root: Array,
-    walkers: Walker,
+    walkers: NutsState,
     schedule: Schedule,
-    reference: Float[Array, "regimes rows"],
-) -> tuple[Walker, Leap]:
+    reference: Float[Array, "regimes rows"] | None,
+) -> tuple[NutsState, NutsStep]:
     from blackjax.adaptation import step_size
     from blackjax.mcmc import hmc, nuts
 
-    density, times = LogPosterior(target, geometry), matmul if root.ndim == 2 else jnp.multiply
+    problem = target.problem()
+    density, times = LogPosterior(problem, geometry), matmul if root.ndim == 2 else jnp.multiply
     begin, adapt, adapted = step_size.dual_averaging_adaptation(ACCEPTANCE)
     chains, regimes = len(walkers.position), target.n_regimes
 
-    def one(key: PRNGKeyArray, walker: Walker) -> tuple[Walker, Leap]:
+    def one(key: PRNGKeyArray, walker: NutsState) -> tuple[NutsState, NutsStep]:
         # Each step has whitened coordinates of its own, in which it starts at zero.
         @jax.custom_jvp
         def log_density(shift: Position) -> Array:
@@ -237,7 +243,7 @@ def advance(
 
         @log_density.defjvp
         def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-            value, gradient, _ = density.evaluate(walker.position + times(root, primals[0]))
+            value, gradient = density.evaluate(walker.position + times(root, primals[0]))[:2]
             return value, jnp.sum(times(gradient, root) * tangents[0])
 
         zero = jnp.zeros_like(walker.position)
@@ -249,27 +255,29 @@ def advance(
         size = jnp.where(schedule.adapts, adapted(tuning), size)
         position = walker.position + times(root, state.position)
 
-        model = density.objective.coordinates.build(density.point(position))
-        weights = programs.rough_weights(model, target.observations.window, jnp.ones(regimes))[1]
-        overlap = matmul(reference, density.objective.by_regime(weights).T)
+        model, overlap = problem.model_at(density.point(position)), None
+        if reference is not None:
+            weights = rough_weights(model, target.sample.window, jnp.ones(regimes))[1]
+            overlap = matmul(reference, problem.by_regime(weights).T)
         trace = Trace(target.spec.plan.arrays_of(model), state.logdensity, overlap)
-        walker = Walker(position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning))
+        walker = NutsState(position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning))
         # To stop where the density ends, as a GARCH's does with its stationarity, biases nothing.
         ends = (
             info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity
         )
-        return walker, Leap(trace, position, info.is_divergent & jnp.isfinite(ends))
+        return walker, NutsStep(trace, position, info.is_divergent & jnp.isfinite(ends))
 
-    def step(walkers: Walker, number: Array) -> tuple[Walker, Leap]:
+    def step(walkers: NutsState, number: Array) -> tuple[NutsState, NutsStep]:
         keys = keys_at(schedule.seed, schedule.done + number, chains)
         return jax.vmap(one)(keys, walkers)
 
     begun = jax.vmap(lambda size: jnp.array(begin(size)))(walkers.step_size)
     walkers = walkers._replace(tuning=jnp.where(schedule.afresh, begun, walkers.tuning))
-    models = jax.tree.map(lambda array: jnp.stack([array] * chains), target.setting.anchor)
-    trace = Trace(models, walkers.log_density, jnp.zeros((chains, regimes, regimes)))
-    with gaps.ruled_out(target.spec.whole_rows):
-        like = Leap(trace, walkers.position, jnp.zeros(chains, bool))
+    models = jax.tree.map(lambda array: jnp.stack([array] * chains), target.constants.anchor)
+    overlap = None if reference is None else jnp.zeros((chains, regimes, regimes))
+    trace = Trace(models, walkers.log_density, overlap)
+    with target.opened():
+        like = NutsStep(trace, walkers.position, jnp.zeros(chains, bool))
         return recorded(step, walkers, jnp.asarray(schedule.steps), like)
 
 
@@ -294,24 +302,24 @@ class NoUTurn:
         value, gradient, _ = (found[0] for found in _probed(target, geometry, position[None]))
         self.times = np.matmul if self.root.ndim == 2 else np.multiply
         size = np.asarray(0.5 / len(position) ** 0.25, value.dtype)
-        one = Walker(
+        one = NutsState(
             position, value, self.times(gradient, self.root), size, np.zeros(5, size.dtype)
         )
         self.walkers = jax.tree.map(lambda array: np.stack([array] * chains.n_chains), one)
 
-    def _run(self, steps: int, adapts: bool) -> Leap:
+    def _run(self, steps: int, adapts: bool) -> NutsStep:
         parts: list = []
         for count in self.target.slices(steps, PASSES_A_STEP * self.chains.n_chains):
             flags = np.bool(adapts), np.bool(not parts)
             schedule = Schedule(self.chains.seed, np.int32(self.done), count, *flags)
             given = self.target, self.geometry, self.root, self.walkers, schedule, self.reference
-            self.walkers, leaps = jax.device_get(advance(*given))
-            parts.append(first_steps(leaps, count))
+            self.walkers, kept = jax.device_get(advance(*given))
+            parts.append(first_steps(kept, count))
             self.done += int(count)
             self.chains.report(int(count))
         return joined(parts)
 
-    def sample(self) -> Leap:
+    def sample(self) -> NutsStep:
         ends = np.round(np.cumsum([0, *WINDOWS]) * self.chains.n_warmup).astype(int)
         for number, steps in enumerate(np.diff(ends), 1):
             positions = self._run(steps, adapts=True).position if steps else None

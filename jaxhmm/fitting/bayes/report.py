@@ -16,7 +16,7 @@ from jaxhmm.core.parameters import static
 from jaxhmm.core.paths import parameters_of, trainable
 from jaxhmm.core.results import Fit, Forecast, Posterior
 from jaxhmm.fitting.bayes import averaging, mixing, summary
-from jaxhmm.fitting.hmm.prior import Prior
+from jaxhmm.fitting.prior import Prior
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput

@@ -10,34 +10,35 @@ from jaxhmm.fitting.bayes import counting
 from jaxhmm.fitting.bayes.gibbs import NO_REGIME
 from jaxhmm.fitting.bayes.target import Chains, Target, is_conjugate
 from jaxhmm.fitting.hmm import outliers
-from jaxhmm.fitting.hmm.diagnosis import CannotSupport
-from jaxhmm.fitting.hmm.fit import fit_data, job_of
-from jaxhmm.fitting.hmm.options import FitOptions
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.repeats import WORTH_A_FIT
-from jaxhmm.fitting.hmm.report import HMMFit
-from jaxhmm.fitting.hmm.search.waves import Job
-from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.fitting.diagnosis import CannotSupport
+from jaxhmm.fitting.fit import fit_data, job_of
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.prior import Prior
+from jaxhmm.fitting.hmm.atoms import WORTH_A_FIT
+from jaxhmm.fitting.report import ModelFit
+from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data
 
 MAX_REGIMES = 20
 ROWS_A_REGIME = 4  # at the least, where the data choose their number
+OF_THE_MAXIMUM = ("weak_prior", "criteria")  # the notices that say nothing of a posterior
 DISAGREEMENT = 0.5  # between two chains' probabilities of the likeliest number
 
 
-class Beginning(NamedTuple):
+class StartingPoint(NamedTuple):
     job: Job
     occupancy: np.ndarray
     n_regimes_probs: np.ndarray
     is_conjugate: bool
     notices: tuple[str, ...] = ()
-    problems: tuple[Message, ...] = ()  # that keep the fit from `converged`
+    problems: tuple[Notice, ...] = ()  # that keep the fit from `converged`
     path: Any = NO_REGIME  # to begin from, rather than the job's model
     prior: Prior | None = None  # under which that was found
     stickiness: float | None = None
 
 
-def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains) -> Beginning:
+def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains) -> StartingPoint:
     if options.n_regimes is not None or options.has_values or data.names.regime_names:
         if max_regimes != MAX_REGIMES:
             raise InputError(
@@ -58,19 +59,19 @@ def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains)
     most = max(min(max_regimes, rows // ROWS_A_REGIME), labelled, 1)
     options = options.with_family_of(data)
     widest = options.changed(n_regimes=min(most, max(labelled, 2)), prior=Prior())
-    job, repeated = job_of(data, widest, widest.template(data))
-    if most > 1 and is_conjugate(job) and repeated.shares.sum(2).max() < WORTH_A_FIT:
+    job = job_of(data, widest, widest.template(data))
+    if most > 1 and is_conjugate(job) and job.repeats.shares.sum(2).max() < WORTH_A_FIT:
         found = _by_hierarchy(data, options, most, labelled, chains)
     else:
         found = _by_criterion(data, options, most, labelled)
     probs = np.pad(found.n_regimes_probs, (0, max_regimes + 1 - len(found.n_regimes_probs)))
     if probs[max_regimes] > 0.05:
         text = f"All {max_regimes} regimes may be in use, so there may be more; raise "
-        found = found._replace(notices=(*found.notices, Message(text, Option("max_regimes"), ".")))
+        found = found._replace(notices=(*found.notices, Notice("max_regimes", text, Option("max_regimes"), ".")))
     return found._replace(n_regimes_probs=probs)
 
 
-def _maximum(data: Data, options: FitOptions) -> HMMFit:
+def _maximum(data: Data, options: FitOptions) -> ModelFit:
     try:
         return fit_data(data, options)
     except CannotSupport:  # a posterior exists where a maximum does not
@@ -79,19 +80,15 @@ def _maximum(data: Data, options: FitOptions) -> HMMFit:
         return fit_data(data, options.changed(prior=Prior()))
 
 
-def _at(fit: HMMFit, probs: np.ndarray, *notices: Message) -> Beginning:
-    job, occupancy = fit._job(), np.asarray(fit.occupancy, float_dtype()) + 1e-6
-    about_data = (notice for notice in fit.notices if not _is_about_the_maximum(notice))
-    return Beginning(job, occupancy, probs, is_conjugate(job), (*notices, *about_data))
+def _at(fit: ModelFit, probs: np.ndarray, *notices: Notice) -> StartingPoint:
+    job, occupancy = fit.job(), np.asarray(fit.occupancy, float_dtype()) + 1e-6
+    about_data = (notice for notice in fit.notices if notice.kind not in OF_THE_MAXIMUM)
+    return StartingPoint(job, occupancy, probs, is_conjugate(job), (*notices, *about_data))
 
 
-def _is_about_the_maximum(notice: str) -> bool:
-    return "weak prior" in notice or "AIC" in notice
-
-
-def _by_criterion(data: Data, options: FitOptions, most: int, labelled: int) -> Beginning:
+def _by_criterion(data: Data, options: FitOptions, most: int, labelled: int) -> StartingPoint:
     """Schwarz's (1978) approximation to the evidence, until two numbers in a row do worse."""
-    fits: dict[int, HMMFit] = {}
+    fits: dict[int, ModelFit] = {}
     with progress("Counting regimes"):
         for number in range(max(labelled, 1), most + 1):
             try:
@@ -106,12 +103,12 @@ def _by_criterion(data: Data, options: FitOptions, most: int, labelled: int) -> 
     probs = np.zeros(most + 1)
     probs[list(fits)] = [np.exp((float(fits[best].bic) - float(a.bic)) / 2) for a in fits.values()]
     text = "For this model or these data, BIC gives the probabilities of the number of regimes."
-    return _at(fits[best], probs / probs.sum(), Message(text))
+    return _at(fits[best], probs / probs.sum(), Notice("by_bic", text))
 
 
 def _by_hierarchy(
     data: Data, options: FitOptions, most: int, labelled: int, chains: Chains
-) -> Beginning:
+) -> StartingPoint:
     for name in ("n_starts", "max_iter", "tol"):
         if getattr(options, name) != getattr(FitOptions, name):
             raise InputError(
@@ -120,11 +117,11 @@ def _by_hierarchy(
 
     def job_with(**changes: Any) -> Job:
         own = options.changed(prior=Prior(), **changes)
-        return job_of(data, own, own.template(data))[0]
+        return job_of(data, own, own.template(data))
 
     job = job_with(n_regimes=max(labelled, 1))
-    emission = job.spec.plan.model([array[0] for array in job.arrays]).emission
-    flags = outliers.find(job.rows, emission.order, outliers.GROSS, emission.light_tails[None])
+    emission = job.first_model.emission
+    flags = outliers.find(job.rows, emission.order, emission.traits.light_tails)
     notices, rows = outliers.notices(job.rows, flags, data), job.rows.without(flags)
 
     def target_of(room: int) -> Target:
@@ -132,10 +129,10 @@ def _by_hierarchy(
 
     count = counting.count(target_of, most, labelled, chains, options.prior)
     number = int(count.probs.argmax())
-    problems: tuple[Message, ...] = ()
+    problems: tuple[Notice, ...] = ()
     if np.ptp(count.by_chain[:, number]) > DISAGREEMENT:
         text = "The chains disagree on the number of regimes; try a larger "
-        problems = (Message(text, Option("n_draws"), ", or give ", Option("n_regimes"), "."),)
+        problems = (Notice("r_hat", text, Option("n_draws"), ", or give ", Option("n_regimes"), "."),)
     occupancy = np.bincount(count.path[count.path >= 0], minlength=number).astype(float_dtype()) + 1
     job = job_with(n_regimes=number)._replace(rows=rows)
-    return Beginning(job, occupancy, count.probs, True, notices, problems, *count[2:])
+    return StartingPoint(job, occupancy, count.probs, True, notices, problems, *count[2:])

@@ -10,15 +10,14 @@ from jaxhmm.core.compiled import Plan
 from jaxhmm.core.estimation import SummaryLine
 from jaxhmm.core.paths import trainable
 from jaxhmm.fitting.bayes import averaging
-from jaxhmm.fitting.hmm import summary
-from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, reference_entries
+from jaxhmm.fitting import summary
+from jaxhmm.fitting.blocks import reference_entries
 
 
 def lines(fit: Any) -> list[str]:
     model, total = fit.model, fit.draws.batch_shape[0]
-    order = f" of order {model.emission.order}" * bool(model.emission.order)
     found = [
-        f"Blocks: {type(model.chain).__name__} and {type(model.emission).__name__}{order}",
+        *summary.block_names(model),
         f"Prior: strength {fit.prior.strength:.3g}, stickiness {fit.prior.stickiness:.3g}",
         f"Sampler: {fit.sampler}, {fit.n_chains} chain(s) of {total // fit.n_chains} draws",
         f"Highest R-hat: {fit.r_hat:.3f}   Lowest effective sample size: {fit.ess:.0f}",
@@ -34,7 +33,7 @@ def lines(fit: Any) -> list[str]:
 
 @traces.kept(1, lambda *_: xla.QUICKEST)
 def _durations(plan: Plan, arrays: list[Any]) -> Array:
-    return plan.model(arrays).chain.expected_durations
+    return summary.chain_of(plan.model(arrays)).expected_durations
 
 
 def _cells(draws: np.ndarray) -> tuple[str, str]:
@@ -47,12 +46,7 @@ def _cells(draws: np.ndarray) -> tuple[str, str]:
 
 def _estimates(fit: Any) -> list[str]:
     model, items, count = fit.model, trainable(fit.draws), fit.n_regimes
-    blocks = [(EMISSION, model.emission), (CHAIN, model.chain)][: 1 + (count > 1)]
-    lines = [
-        line._replace(path=prefix + line.path)
-        for prefix, block in blocks
-        for line in block.summary_lines(model.names)
-    ]
+    lines, chain = summary.lines_of(model, model.names), summary.chain_of(model)
     if len(lines) * count > summary.MOST_CELLS:
         return ["There are too many estimates to show; see `.model` and `.interval`."]
     values = {path: averaging.unwrapped(item) for path, item in items.items()}
@@ -82,7 +76,7 @@ def _estimates(fit: Any) -> list[str]:
         cells, intervals = zip(*(cell(line, regime) for regime in range(count)), strict=True)
         if any(cells):
             rows += [[line.label, *cells], ["", *intervals]]
-    if count > 1 and not model.chain.n_covariates and hasattr(model.chain, "expected_durations"):
+    if count > 1 and chain and not chain.n_covariates and hasattr(chain, "expected_durations"):
         durations = _durations(*fit.draws.plan())
         cells, intervals = zip(*map(_cells, np.asarray(durations).T), strict=True)
         rows += [["Expected duration", *cells], ["", *intervals]]

@@ -1,11 +1,10 @@
-"""The posterior that a sampler is given: a fit's rows and prior, in standard units."""
+"""The posterior that a sampler is given: a fit's problem, with a prior."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +12,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.progress import progress
-from jaxhmm.fitting.hmm.prior import Prior
-from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
-from jaxhmm.fitting.hmm.search import programs, waves
-from jaxhmm.fitting.hmm.search.objective import Objective, Observations, Setting, Specification
-from jaxhmm.fitting.hmm.search.waves import Job
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.emissions.window import Window
+from jaxhmm.fitting.hmm import findings
+from jaxhmm.fitting.hmm.problem import HMMProblem
+from jaxhmm.fitting.prior import Prior
+from jaxhmm.fitting.restrictions import CHAIN, EMISSION, context_of
+from jaxhmm.fitting.search import schedule
+from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.fitting.specification import Instance
 
 LEAST_SHARE, FEWEST_ROWS = 0.01, 5  # of a regime that is not negligible
 WEAKEST = 1e-12
@@ -51,28 +52,24 @@ class Chains(NamedTuple):
             yield self._replace(report=report)
 
 
-class Target(eqx.Module):
-    spec: Specification = eqx.field(static=True)
-    setting: Setting
-    observations: Observations
-
+class Target(Instance):
     @classmethod
     def of(cls, job: Job) -> "Target":
-        search = {"restarts": False, "prunes": False, "max_iter": 1, "lanes": (1,)}
-        spec = dataclasses.replace(job.spec, penalised=True, **search)  # type: ignore[arg-type]
-        return cls(spec, *jax.device_put(waves.prepared(job)))
+        found = schedule.instance_of(job)
+        return cls(dataclasses.replace(found.spec, penalised=True), found.constants, found.sample)
 
     def with_prior(self, prior: Prior) -> "Target":
-        given = self.setting.given
         values = {"strength": prior.strength, "chain_strength": prior.strength}
-        values["stickiness"] = prior.stickiness
-        changes = {name: np.full_like(getattr(given, name), a) for name, a in values.items()}
-        return Target(
-            self.spec, self.setting._replace(given=given._replace(**changes)), self.observations
-        )
+        return self.with_given(**values, stickiness=prior.stickiness)
 
-    def objective(self) -> Objective:
-        return Objective(self.spec, self.setting, self.observations)
+    def with_given(self, **values: Any) -> "Target":
+        given = self.constants.given
+        changes = {name: np.full_like(getattr(given, name), a) for name, a in values.items()}
+        return Target(self.spec, self.constants._replace(given=given._replace(**changes)), self.sample)
+
+    @property
+    def is_hmm(self) -> bool:
+        return self.spec.problem is HMMProblem
 
     @property
     def n_regimes(self) -> int:
@@ -81,12 +78,7 @@ class Target(eqx.Module):
     @property
     def length(self) -> int:
         """Of all series end to end, with their padding."""
-        return self.observations.window.y.shape[-1]
-
-    @property
-    def numbers(self) -> int:
-        """About how many one chain works through in one pass."""
-        return self.observations.window.y.size * self.spec.states
+        return self.sample.window.y.shape[-1]
 
     def slices(self, steps: int, passes: int) -> list[np.int32]:
         """`steps` of so many `passes` each, cut into calls."""
@@ -96,7 +88,7 @@ class Target(eqx.Module):
 
 def looped(target: Target, *_: object) -> xla.Effort:
     """The compiler's options for a program that takes thousands of steps."""
-    return xla.effort_for(target.numbers * 64, split=len(target.observations.window.y) > 4)
+    return xla.effort_for(target.numbers * 64, split=target.spec.plan.sizes.channels > 4)
 
 
 def once(target: Target, *_: object) -> xla.Effort:
@@ -105,10 +97,11 @@ def once(target: Target, *_: object) -> xla.Effort:
 
 def is_conjugate(job: Job) -> bool:
     """Whether both blocks can be drawn given the regimes."""
-    model = job.spec.plan.model([array[0] for array in job.arrays])
-    entries = job.spec.restrictions.entries(model)
+    if job.spec.problem is not HMMProblem:
+        return False
+    entries = job.spec.restrictions.entries(model := job.first_model)
     blocks = (model.chain, CHAIN), (model.emission, EMISSION)
-    found = (block.conjugate(entries.context().part(prefix)) for block, prefix in blocks)
+    found = (block.estimator(context_of(entries).part(path)).conjugate() for block, path in blocks)
     return not entries.tied and all(each is not None for each in found)
 
 
@@ -117,7 +110,7 @@ class Trace(NamedTuple):
 
     arrays: list[Any]
     log_density: Float[Any, "..."]  # up to a constant
-    overlap: Float[Array, "... regimes regimes"]  # the rows that a reference's regimes share
+    overlap: Any  # (..., regimes, regimes): the rows shared with a reference's, if there is one
 
 
 def keys_at(seed: Seed, step: Array, chains: int) -> PRNGKeyArray:
@@ -149,39 +142,37 @@ def recorded(
     return jax.lax.fori_loop(np.int32(0), count, visit, (state, blank))
 
 
-def gentle_strength(table: Array, weights: Array, observations: Observations) -> Float[Array, ""]:
+def gentle_strength(table: Array, weights: Array, window: Window) -> Float[Array, ""]:
     """The most imaginary rows, up to one, that cost no regime over half a nat a channel."""
-    rows, window = weights.sum(1), observations.window
-    own = jnp.sum(weights * jnp.where(weights > 0, table, 0), 1) / (rows + 1e-9)
-    cost = 2 * (own - jnp.where(window.usable, table, 0).sum(1) / rows.sum()) / len(window.y)
+    rows, costs = findings.prior_costs(table, weights, window)
     counted = rows >= jnp.maximum(LEAST_SHARE * rows.sum(), FEWEST_ROWS)
-    return jnp.fmax(1 / jnp.max(cost, where=counted, initial=1), WEAKEST)
+    return jnp.fmax(1 / jnp.max(costs, where=counted, initial=1), WEAKEST)
 
 
-class Appraisal(NamedTuple):
+class AsMixture(NamedTuple):
+    """What an HMM's emission says of the rows, if they are taken to be independent."""
+
     strength: Float[Array, ""]  # of the default prior
     order: Int[Array, " regimes"]  # in which a fit would sort the regimes
-    weights: Float[Array, "regimes rows"]  # if rows were independent
+    weights: Float[Array, "regimes rows"]
 
 
 @traces.kept(0, once)
-def appraise(target: Target, arrays: list[Any], occupancy: Array) -> Appraisal:
-    objective, model = target.objective(), target.spec.plan.model(arrays)
-    table, weights, _ = programs.rough_weights(model, target.observations.window, occupancy)
-    order = jnp.arange(target.n_regimes)
-    if target.spec.sort_by is not None:
-        order = programs.sorting(objective, model, weights)[0]
-    strength = gentle_strength(table, weights, target.observations)
-    return Appraisal(strength, order, objective.by_regime(weights))
+def as_mixture(target: Target, arrays: list[Any], occupancy: Array) -> AsMixture:
+    problem, model, window = target.problem(), target.spec.plan.model(arrays), target.sample.window
+    table, weights, _ = findings.rough_weights(model, window, occupancy)
+    order = findings.sorting(problem, model, weights)[0]
+    return AsMixture(gentle_strength(table, weights, window), order, problem.by_regime(weights))
 
 
 @traces.kept(0, lambda *_: xla.QUICK)
 def in_data_units(target: Target, arrays: list[Any], orders: Array | None) -> list[Any]:
     """A batch of models in the data's own units, each with its regimes in its order."""
-    plan, scaling = target.spec.plan, target.setting.scaling.inverse()
+    plan, problem = target.spec.plan, target.problem()
 
     def one(arrays: list[Any], order: Array | None) -> list[Any]:
-        model: HMM = plan.model(arrays)
-        return plan.arrays_of(scaling.model(model if order is None else model.renumbered(order)))
+        model = plan.model(arrays)
+        model = model if order is None else model.renumbered(order)
+        return plan.arrays_of(problem.in_data_units(model))
 
     return jax.vmap(one)(arrays, orders)

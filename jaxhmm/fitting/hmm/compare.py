@@ -11,12 +11,12 @@ import numpy as np
 from jaxhmm.backend.tables import aligned
 from jaxhmm.core.parameters import check_count
 from jaxhmm.emissions.base import Emission
+from jaxhmm.fitting.diagnosis import CannotSupport
+from jaxhmm.fitting.fit import fit_data
 from jaxhmm.fitting.hmm import outliers
-from jaxhmm.fitting.hmm.diagnosis import CannotSupport
-from jaxhmm.fitting.hmm.fit import fit_data
-from jaxhmm.fitting.hmm.options import FitOptions
 from jaxhmm.fitting.hmm.report import HMMFit
-from jaxhmm.fitting.hmm.training import FitRows
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.rows import FitRows
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Message, Option
 from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
@@ -150,7 +150,7 @@ def _with_parts(data: Data, parts: list) -> Data:
 def _without_outliers(data: Data, emission: Emission) -> tuple[Data, tuple[Message, ...]]:
     """Or the criteria would only say which model gives an outlier the most room."""
     rows = FitRows.of(data, pooled=True)
-    flags = outliers.find(rows, emission.order, outliers.GROSS, emission.light_tails[None])
+    flags = outliers.find(rows, emission.order, emission.traits.light_tails)
     parts = list(data.parts)
     for numbers, own in zip(rows.numbers, flags, strict=True):
         for number, flagged in zip(numbers, own, strict=True):

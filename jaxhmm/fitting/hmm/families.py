@@ -117,7 +117,7 @@ def by_data(options: dict[str, Any], data: Data) -> Any:
     alphabets = data.names.alphabets or (None,) * channels
     pairs = [None] * channels if is_traced(data.parts) else two_values([p.y for p in data.parts])
     discrete = [bool(words or pair) for words, pair in zip(alphabets, pairs, strict=True)]
-    gaussian_only = options.keys() & {"form", "covariance", "volatility"} or options.get("order")
+    gaussian_only = _gaussian_only(options)
     if all(discrete) and gaussian_only and not any(alphabets):
         return "gaussian"
     # A channel that is always 0 or always 1 goes with others that are both.
@@ -127,6 +127,15 @@ def by_data(options: dict[str, Any], data: Data) -> Any:
     return _Grouped(
         "categorical" if w else "bernoulli" if pair else "gaussian" for w, pair in kinds
     )
+
+
+def _gaussian_only(options: dict[str, Any]) -> bool:
+    return bool(options.keys() & {"form", "covariance", "volatility"} or options.get("order"))
+
+
+def would_be_discrete(options: dict[str, Any], two_valued: Any) -> Any:
+    """Whether `by_data`, could it read them, would give each fit's channels another family."""
+    return two_valued.any(1) & ~(two_valued.all(1) & _gaussian_only(options))
 
 
 def _only_flags(data: Data, pairs: list) -> bool:
@@ -183,7 +192,7 @@ def _emission(parts: list, blueprint: Blueprint, asked: dict[str, Any], data: Da
         if isinstance(family, Emission):
             own = (
                 {"order": family.order}
-                | family.options()
+                | family.traits.options
                 | ({"exog": None} if family.n_exog else {})
             )
             obeyed |= {name for name, value in asked.items() if own.get(name, ...) == value}
@@ -255,7 +264,7 @@ def adopted(start: HMM, options: dict[str, Any]) -> HMM:
     """`start`, once the other options are known to agree with it."""
     one, initial = start.member(0), options.get("initial")
     own = (
-        NEUTRAL | {"n_regimes": one.n_regimes, "order": one.emission.order} | one.emission.options()
+        NEUTRAL | {"n_regimes": one.n_regimes, "order": one.emission.order} | one.emission.traits.options
     )
     for name, value in options.items():
         single = name == "covariance" and one.n_channels == 1

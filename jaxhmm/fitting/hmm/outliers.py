@@ -4,17 +4,14 @@ They are the only rows that a fit sets aside.
 """
 
 import warnings
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxhmm.backend.numerics import where_flagged
-from jaxhmm.fitting.hmm.search import waves
-from jaxhmm.fitting.hmm.search.degeneracy import SOUND
-from jaxhmm.fitting.hmm.search.programs import Outcome
-from jaxhmm.fitting.hmm.search.waves import Job
-from jaxhmm.fitting.hmm.training import FitRows
-from jaxhmm.inputs.messages import Message, Part
+from jaxhmm.backend.numerics import float_dtype, map_flagged, namespace
+from jaxhmm.fitting.rows import FitRows
+from jaxhmm.inputs.messages import Notice, Part
 from jaxhmm.inputs.series import Data, Rows
 
 # An outlier lies this many times as far out as the farthest ordinary value.
@@ -25,100 +22,74 @@ GROSS, OVERWHELMING = 1, 100
 FEW, SHARE = 4, 0.05
 FEWEST_ROWS, MOST_NAMED = 20, 5
 
-Values = Float[np.ndarray, "fits rows channels"]
-Flags = list[np.ndarray]
+Values = Float[Any, "fits rows channels"]
+Flags = list[Any]
 """For each batch of a `FitRows`, a flag for each value."""
 
 
-def find(rows: FitRows, order: int, weight: float, marked: np.ndarray, share: float = 0) -> Flags:
-    """Isolated values of the `marked` (fits, channels): up to `FEW`, or a `share` of a channel.
+def find(rows: FitRows, order: int, marked: Any, weight: Any = GROSS, share: Any = 0.0) -> Flags:
+    """Isolated values of the `marked` channels: up to `FEW`, or a `share` of a channel.
 
-    With lags, the steps between rows are judged. A labelled row is never an outlier.
+    The last three arguments broadcast to (fits, channels). With lags, the steps between rows are
+    judged. A labelled row is never an outlier.
     """
+    xp, found = namespace(), []
 
-    def judged(rows: Rows) -> np.ndarray:
-        return np.diff(rows.y, axis=-2, prepend=np.nan) if order else rows.y
+    def judged(rows: Rows) -> Any:
+        return xp.diff(rows.y, axis=-2, prepend=np.nan) if order else rows.y
 
-    found = []
-    with warnings.catch_warnings(action="ignore"):  # an empty or infinite series fails elsewhere
-        for fits, values in rows.flat(judged):
-            found.append(flags := np.zeros(values.shape, bool))
-            if marked[fits].any():
-                for fit, channel in np.argwhere(marked[fits] & _may_hold_outliers(values, weight)):
-                    flags[fit, :, channel] = _isolated(values[fit, :, channel], weight, share)
+    shape = rows.n_fits, rows.batches[0].rows.y.shape[-1]
+    rules = rows.by_part([xp.broadcast_to(a, shape) for a in (marked, weight, share)])
+    with np.errstate(all="ignore"):  # an empty or infinite series fails elsewhere
+        for values, (marked, weight, share) in zip(rows.flat(judged, xp), rules, strict=True):
+            suspect, values = marked & _may_hold_outliers(values, weight), values.swapaxes(1, 2)
+            none = xp.zeros(values.shape, bool)
+            found.append(map_flagged(_isolated, suspect, (values, weight, share), none).swapaxes(1, 2))
     return [
-        flags
-        if batch.rows.labels is None
-        else flags & (np.asarray(batch.rows.labels) < 0)[..., None]
-        for flags, batch in zip(rows.unflattened(found), rows.batches, strict=True)
+        flags if labels is None else flags & (xp.asarray(labels) < 0)[..., None]
+        for flags, ((*_, labels), _) in zip(rows.unflattened(found), rows.batches, strict=True)
     ]
 
 
-def _may_hold_outliers(values: Values, weight: float) -> Bool[np.ndarray, "fits channels"]:
+def _may_hold_outliers(values: Values, weight: Any) -> Bool[Any, "fits channels"]:
     """A quick look, which nearly all data pass: does the range dwarf a typical deviation?"""
-    width = _extreme(np.fmax, values) - _extreme(np.fmin, values)
+    xp = namespace()
+    width = _extreme(xp.nanmax, values) - _extreme(xp.nanmin, values)
     stride = 1 + values.shape[1] // 128
-    some = np.sort(values[:, ::stride], 1)  # NaN comes last
-    count = np.sum(some == some, 1, keepdims=True)
-    low, high = (np.take_along_axis(some, count * n // 4, 1)[:, 0] for n in (1, 3))
+    some = xp.sort(values[:, ::stride], 1)  # NaN comes last
+    count = xp.sum(some == some, 1, keepdims=True)
+    low, high = (xp.take_along_axis(some, count * n // 4, 1)[:, 0] for n in (1, 3))
     # A quarter of the values lie at least half this range of quartiles from any centre.
     return ~(32 * width**2 <= weight * stride * count[:, 0] * (high - low) ** 2)
 
 
-def _extreme(which: np.ufunc, values: Values) -> Float[np.ndarray, "fits channels"]:
+def _extreme(which: Any, values: Values) -> Float[Any, "fits channels"]:
     # NumPy reduces narrow rows ten times more slowly than wide ones.
     fits, rows, channels = values.shape
-    if rows % 64 == 0:
-        values = which.reduce(values.reshape(fits, -1, 64 * channels), 1).reshape(fits, 64, -1)
-    return which.reduce(values, 1)
+    with warnings.catch_warnings(action="ignore"):  # of a channel with no values
+        if rows % 64 == 0:
+            values = which(values.reshape(fits, -1, 64 * channels), 1).reshape(fits, 64, -1)
+        return which(values, 1)
 
 
-def _isolated(values: np.ndarray, weight: float, share: float) -> np.ndarray:
-    seen = values[~np.isnan(values)].astype(float)
-    if len(seen) >= FEWEST_ROWS:
-        centre = np.median(seen)
-        squares = np.sort((seen - centre) ** 2)
-        bounds = np.maximum(ISOLATION**2 * squares, weight * squares.cumsum())
-        most = max(FEW, int(share * len(seen)))
-        bounds, above = bounds[-most - 1 : -1], squares[-most:]
-        if (breaks := bounds[(above > bounds) & (bounds > 0)]).size:
-            return (values - centre) ** 2 > breaks[0]
-    return np.zeros(values.shape, bool)
+def _isolated(values: Any, weight: Any, share: Any) -> Any:
+    xp, values = namespace(), values.astype(float_dtype())
+    count = xp.sum(~xp.isnan(values))
+    own = (values - xp.sort(values)[xp.stack([(count - 1) // 2, count // 2])].mean()) ** 2
+    squares = xp.sort(own)
+    bounds = xp.maximum(ISOLATION**2 * squares, weight * squares.cumsum())[:-1]
+    few = count - np.arange(1, len(values)) <= xp.maximum(FEW, share * count)
+    breaks = few & (squares[1:] > bounds) & (bounds > 0) & (count >= FEWEST_ROWS)
+    return own > xp.min(bounds, where=breaks, initial=np.inf)
 
 
-def by_fit(rows: FitRows, flags: Flags) -> np.ndarray:
+def by_fit(rows: FitRows, flags: Flags) -> Bool[Any, " fits"]:
     """Whether each fit has a flag."""
-    found = np.zeros(rows.n_series, bool)
-    for numbers, own in zip(rows.numbers, flags, strict=True):
-        found[numbers] = own.any((1, 2))
-    return np.atleast_1d(found.any()) if rows.pooled else found
+    each = [own.any((1, 2)) for own in flags]
+    return namespace().concatenate(each).any(keepdims=True) if rows.pooled else rows.by_fit(each)
 
 
-def only(rows: FitRows, flags: Flags, fits: np.ndarray) -> Flags:
-    """The flags of the marked `fits`."""
-    marks = np.broadcast_to(fits, rows.n_series)
-    return [own & marks[n, None, None] for n, own in zip(rows.numbers, flags, strict=True)]
-
-
-def escape(job: Job, first: Outcome) -> tuple[Job, Outcome, Flags]:
-    """For each fit that gross outliers have spoilt, the job and the outcome without them."""
-    emission, rows = job.spec.plan.model([array[0] for array in job.arrays]).emission, job.rows
-    trapped = first.trapped[:, None] & (emission.can_collapse | emission.light_tails)
-    flags = find(rows, emission.order, OVERWHELMING, ~trapped & emission.light_tails)
-    if trapped.any():
-        flags = list(map(np.logical_or, flags, find(rows, emission.order, GROSS, trapped, SHARE)))
-    if not (tried := by_fit(rows, flags)).any():
-        return job, first, flags
-    kept = job._replace(rows=rows.without(flags))
-    second = waves.solve(kept, tried, first)
-    # An outlier would decide any comparison that it took part in.
-    distortion = second.log_likelihood - waves.examine(kept, first, tried).log_likelihood
-    wins = tried & (~(distortion < second.n_params) | (first.grade > SOUND))
-    flags = only(rows, flags, wins)
-    return job._replace(rows=rows.without(flags)), where_flagged(wins, second, first), flags
-
-
-def notices(rows: FitRows, flags: Flags, data: Data) -> tuple[Message, ...]:
+def notices(rows: FitRows, flags: Flags, data: Data) -> tuple[Notice, ...]:
     """A notice that names the flagged rows, if there are any."""
     places, values = [], set()
     for numbers, own, batch in zip(rows.numbers, flags, rows.batches, strict=True):
@@ -131,4 +102,5 @@ def notices(rows: FitRows, flags: Flags, data: Data) -> tuple[Message, ...]:
     more = f" and {len(places) - MOST_NAMED:,} more" * (len(places) > MOST_NAMED)
     what = f"the value {values.pop():g}" if len(values) == 1 else "the gross outliers"
     ending = ", so the estimates leave that out."
-    return (Message(f"A regime would collapse onto {what} in ", *named[1:], more + ending),)
+    text = f"A regime would collapse onto {what} in "
+    return (Notice("outliers", text, *named[1:], more + ending),)

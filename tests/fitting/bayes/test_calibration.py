@@ -14,10 +14,10 @@ import jaxhmm as jh
 from jaxhmm.chains import conjugate as of_chains
 from jaxhmm.fitting.bayes import gibbs, nuts
 from jaxhmm.fitting.bayes.target import Target
-from jaxhmm.fitting.hmm.fit import job_of
-from jaxhmm.fitting.hmm.options import FitOptions
-from jaxhmm.fitting.hmm.search.objective import Observations
-from jaxhmm.fitting.hmm.training import Padded
+from jaxhmm.fitting.fit import job_of
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.hmm.search.problem import Observations
+from jaxhmm.fitting.rows import Padded
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import Rows
 
@@ -31,9 +31,9 @@ def target_of(y, prior, **options):
 
 
 def with_rows(target, y):
-    emission = target.spec.plan.model(target.setting.anchor).emission
+    emission = target.spec.plan.model(target.constants.anchor).emission
     batches = (Padded(Rows(y[None]), jnp.array([ROWS])),)
-    return Target(target.spec, target.setting, Observations.of(batches, emission, False))
+    return Target(target.spec, target.constants, Observations.of(batches, emission, False))
 
 
 def path_of(rng, transition):
@@ -137,7 +137,7 @@ def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
     # The log-odds of two transitions, two centres, and two log scales that are at least -0.3.
     centre, width = np.array([-1, -1, -1, 1, 0, 0.0]), np.array([1, 1, 0.7, 0.7, 0.4, 0.4])
     lower = np.array([-np.inf] * 4 + [-0.3] * 2)
-    origin = np.asarray(target.setting.origin)
+    origin = np.asarray(target.constants.origin)
     assert origin[0] == origin[1] == origin[2] == origin[3]
     geometry = nuts.Geometry(
         np.array([1, 2, 4, 5, 6, 7]),
@@ -162,11 +162,11 @@ def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
     def one(seed, y):
         own, root = with_rows(target, y), 0.8 * width
         value, gradient, _ = nuts.LogPosterior(own, geometry).evaluate(geometry.centre)
-        walker = nuts.Walker(geometry.centre, value, gradient * root, 0.4, np.ones(5))
+        walker = nuts.NutsState(geometry.centre, value, gradient * root, 0.4, np.ones(5))
         walkers = jax.tree.map(lambda a: jnp.array(a, float)[None], walker)
         schedule = nuts.Schedule(seed, 0, (KEPT + 2) * thinning, False, False)
-        leaps = nuts.advance(own, geometry, root, walkers, schedule, jnp.zeros((2, ROWS)))[1]
-        return [array[2 * thinning :: thinning, 0][:KEPT] for array in leaps.trace.arrays]
+        kept = nuts.advance(own, geometry, root, walkers, schedule, jnp.zeros((2, ROWS)))[1]
+        return [array[2 * thinning :: thinning, 0][:KEPT] for array in kept.trace.arrays]
 
     seeds = rng.integers(2**32, size=(problems, 2), dtype=np.uint32)
     found = target.spec.plan.model(jax.device_get(jax.jit(jax.vmap(one))(seeds, np.array(series_))))

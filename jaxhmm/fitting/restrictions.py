@@ -3,24 +3,26 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxhmm.backend.numerics import is_traced, to_float_array
+from jaxhmm.backend.numerics import is_traced, namespace, to_float_array
+from jaxhmm.core import validity
 from jaxhmm.core.constraints import simplex
+from jaxhmm.core.coordinates import Entries
 from jaxhmm.core.estimation import FitContext
-from jaxhmm.core.parameters import Block, check_all
+from jaxhmm.core.parameters import check_all
 from jaxhmm.core.paths import (
     Masks,
+    Parameter,
     entries_named,
     parameters_of,
-    prefixed,
     trainable,
     with_parameters,
 )
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.fitting.blocks import reference_entries
 from jaxhmm.inputs.messages import InputError, Option
 
 CHAIN, EMISSION = "chain.", "emission."
@@ -28,20 +30,13 @@ SWITCHES = {"level": "level", "ar": "lag", "exog": "slope", "variance": "scale"}
 """The words of `switching`, and the roles of the fields that they name."""
 
 
-class Entries(NamedTuple):
-    """Each mask lists only the parameters that have such entries."""
-
-    held: Masks
-    shared: Masks
-    tied: dict[str, np.ndarray]  # each entry's group, counted from 1; 0 if it is in none
-
-    def context(self, **values: Any) -> FitContext:
-        return FitContext(self.held, self.shared, **values)
+def context_of(entries: Entries, **values: Any) -> FitContext:
+    return FitContext(entries.held, entries.shared, **values)
 
 
 @dataclasses.dataclass(frozen=True)
 class Restrictions:
-    """`switching`, `fixed` and `tied`, as given to `fit_hmm`."""
+    """`switching`, `fixed` and `tied`, as given to a fit."""
 
     switching: tuple[str, ...] = tuple(SWITCHES)
     fixed: tuple[str, ...] = ()
@@ -67,7 +62,7 @@ class Restrictions:
             moved(self.switching) + atoms, moved(self.fixed), tuple(map(moved, self.tied))
         )
 
-    def entries(self, model: HMM) -> Entries:
+    def entries(self, model: Any) -> Entries:
         held = entries_named(model, self.fixed)
         for path, mask in reference_entries(model).items():
             held[path] |= mask
@@ -79,15 +74,15 @@ class Restrictions:
                     "or entries such as 'emission.exog[:, 0]'.",
                 )
         named = entries_named(model, [word for word in self.switching if word not in SWITCHES])
-        roles, regimes = {SWITCHES.get(word) for word in self.switching}, model.chain.n_regimes
+        roles, regimes = {SWITCHES.get(word) for word in self.switching}, model.sizes().regimes
         shared = {
             path: np.broadcast_to(~(named[path] | held[path]).any(0), item.value.shape)
-            for path, item in prefixed(trainable(model.emission), EMISSION).items()
-            if item.role not in roles and item.value.shape[:1] == (regimes,) and regimes > 1
+            for path, item in _of_emission(model).items()
+            if item.role not in roles and item.by_regime(regimes) and regimes > 1
         }
         return Entries(*map(_with_any, (held, shared, self._groups(model))))
 
-    def _groups(self, model: HMM) -> dict[str, np.ndarray]:
+    def _groups(self, model: Any) -> dict[str, np.ndarray]:
         """The entries of one name are equal; with several names, entry by entry."""
         if not self.tied:
             return {}
@@ -114,26 +109,26 @@ class Restrictions:
         parts = zip(found.items(), np.split(groups, ends[1:-1]), strict=True)
         return {path: part.reshape(item.value.shape) for (path, item), part in parts}
 
-    def check_effect(self, model: HMM) -> None:
+    def check_effect(self, model: Any) -> None:
         """Refuse a `switching` that leaves the regimes nothing to differ in."""
         if SWITCHES.keys() <= set(self.switching):
             return
-        entries, regimes = self.entries(model), model.chain.n_regimes
+        entries, regimes = self.entries(model), model.sizes().regimes
         each = [
             (entries.shared.get(path, False) | entries.held.get(path, False) * _alike(item.value))
-            for path, item in prefixed(trainable(model.emission), EMISSION).items()
-            if item.value.shape[:1] == (regimes,)
+            for path, item in _of_emission(model).items()
+            if item.by_regime(regimes)
         ]
         if entries.shared and all(np.all(same) for same in each):
-            roles = {item.role for item in trainable(model.emission).values()}
+            roles = {item.role for item in _of_emission(model).values()}
             words = ", ".join(repr(word) for word, role in SWITCHES.items() if role in roles)
             raise InputError(
                 Option("switching"),
                 f" leaves the regimes nothing to differ in; this model has {words}.",
             )
 
-    def treats_regimes_alike(self, model: HMM) -> bool:
-        """Whether no numbering of the regimes is special, so that they may be sorted."""
+    def treats_regimes_alike(self, model: Any) -> bool:
+        """Whether no numbering of an HMM's regimes is special, so that they may be sorted."""
         if not (self.fixed or self.tied):
             return True
         if is_traced(model):
@@ -147,7 +142,7 @@ class Restrictions:
             blocks = marked.chain.renumbered(order), marked.emission.renumbered(order)
             return np.hstack([item.value.ravel() for item in parameters_of(blocks).values()])
 
-        same = np.arange(model.chain.n_regimes)
+        same = np.arange(model.sizes().regimes)
         # A swap and a rotation generate every order.
         for order in (np.r_[same[:2][::-1], same[2:]], np.roll(same, 1)):
             pairs = set(zip(flat(tied, same), flat(tied, order), strict=True))
@@ -159,10 +154,8 @@ class Restrictions:
         return True
 
 
-def reference_entries(model: HMM) -> Masks:
-    """The entries that are held by construction."""
-    chain, emission = model.chain.reference_entries(), model.emission.reference_entries()
-    return prefixed(chain, CHAIN) | prefixed(emission, EMISSION)
+def _of_emission(model: Any) -> dict[str, Parameter]:
+    return {path: item for path, item in trainable(model).items() if path.startswith(EMISSION)}
 
 
 def _alike(value: Any) -> bool:
@@ -173,7 +166,16 @@ def _with_any(masks: Masks) -> Masks:
     return {path: mask for path, mask in masks.items() if mask.any()}
 
 
-def with_values(model: HMM, fixed: Mapping[str, Any]) -> HMM:
+def with_held(model: Any, given: Any, held: Masks) -> Any:
+    """`model` with all that does not move as it is in `given`: a change of units rounds it."""
+    found, exact = parameters_of(model), {}
+    for path, item in parameters_of(given).items():
+        stays = held.get(path, False) | (not item.trainable)
+        exact[path] = namespace().where(stays, item.value, found[path].value)
+    return with_parameters(model, exact)
+
+
+def with_values(model: Any, fixed: Mapping[str, Any]) -> Any:
     """`model` with the named entries set. The rest of a row of probabilities makes room."""
     found, held = parameters_of(model), entries_named(model, fixed)
     if is_traced((model, dict(fixed))):
@@ -203,14 +205,6 @@ def with_values(model: HMM, fixed: Mapping[str, Any]) -> HMM:
             rest = np.maximum((value * ~held[path]).sum(-1, keepdims=True), 1e-300)
             values[path] = np.where(held[path], value, value * room / rest)
     changed = with_parameters(model, {path: to_float_array(a) for path, a in values.items()})
-    _check_blocks(changed)
+    for block in reversed(list(validity.blocks(changed))):  # the inner ones first
+        check_all(block)
     return changed
-
-
-def _check_blocks(block: Block) -> None:
-    def is_inner(node: Any) -> bool:
-        return isinstance(node, Block) and node is not block
-
-    for inner in filter(is_inner, jax.tree.leaves(block, is_inner)):
-        _check_blocks(inner)
-    check_all(block)

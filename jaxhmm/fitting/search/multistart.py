@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
-from jaxhmm.fitting.hmm.search import em
-from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN, UNDEFINED, judge
-from jaxhmm.fitting.hmm.search.em import Iterate, Run
-from jaxhmm.fitting.hmm.search.objective import Objective
+from jaxhmm.fitting.problem import THIN, UNDEFINED, Iterate, Problem
+from jaxhmm.fitting.search import optimiser
+from jaxhmm.fitting.search.optimiser import CONVERGED, IDLE, STARTING, Run
 
 ROUND = 8  # steps
 # A run is dropped if this many times its gain in the second half of a round would not be enough.
@@ -24,11 +23,12 @@ CONSENSUS = 2 / 3
 class Budget(NamedTuple):
     """How many starts to make."""
 
-    fresh: Any  # the first so many are clusterings; with 0, all build on the best so far
-    least: Any  # before the search may end because most of them agree
-    patience: Any  # in a row, with no gain
-    most: Any
-    single: Any  # whether to fit one regime as well
+    fresh: Any = 0  # the first so many are fresh; with 0, all build on the best so far
+    fresh_in_four: Any = 0  # of each four that follow those
+    least: Any = 0  # before the search may end because most of the fresh ones agree
+    patience: Any = 0  # in a row, with no gain
+    most: Any = 0
+    baseline: Any = False  # whether to make the problem's baseline run as well
 
 
 class Finished(NamedTuple):
@@ -46,25 +46,38 @@ class Multistart(NamedTuple):
     best: Finished  # the best two maxima
     pending: Bool[Array, " 2"]  # whether those are points that runs are yet to start from
     started: Int[Array, ""]
-    clusterings: Int[Array, ""]  # of those
+    n_fresh: Int[Array, ""]  # of those
     agreeing: Int[Array, ""]  # of those, the finished ones that reached the best
     fruitless: Int[Array, ""]  # starts that have finished since the last gain
-    single: Float[Array, ""]  # the log-likelihood of one regime; NaN until that run begins
-    unsound: Float[Array, ""]  # the highest score of a run that was not sound
-    episode: Float[Array, ""]  # and of one whose only fault was a short episode
+    baseline: Iterate  # its value is NaN until that run begins
+    marked: Float[Array, " marks"]  # the highest score of a finished run that had each mark
     done: Bool[Array, ""]
 
     @classmethod
-    def of(cls, objective: Objective, lanes: int, draws: Array, pending: Array) -> "Multistart":
-        run = Run.at(objective.setting.origin, objective, draws[0])._replace(
-            phase=jnp.int32(em.IDLE)
-        )
+    def of(
+        cls, problem: Problem, lanes: int, max_iter: int, draws: Array, pending: Array
+    ) -> "Multistart":
+        """A search that is yet to begin. The points that are `pending` are the origin."""
+        run = Run.at(problem, problem.origin, max_iter, draws[0])._replace(phase=jnp.int32(IDLE))
         zero, no, lowest = jnp.int32(0), jnp.zeros((), bool), run.best.value
         none = Finished(run.best, jnp.int32(UNDEFINED), lowest, no, no, run.history)
-        runs, midway, best = _repeated(run, lanes), _repeated(lowest, lanes), _repeated(none, 2)
-        counts = {"started": zero, "clusterings": zero, "agreeing": zero, "fruitless": zero}
-        scores = {"single": lowest * jnp.nan, "unsound": lowest, "episode": lowest}
-        return cls(runs, midway, best, pending, **counts, **scores, done=no)
+        return cls(
+            runs=_repeated(run, lanes),
+            midway=_repeated(lowest, lanes),
+            best=_repeated(none, 2),
+            pending=pending,
+            started=zero,
+            n_fresh=zero,
+            agreeing=zero,
+            fruitless=zero,
+            baseline=run.best._replace(value=lowest * jnp.nan),
+            marked=_repeated(lowest, problem.n_marks),
+            done=no,
+        )
+
+    @property
+    def winner(self) -> Finished:
+        return jax.tree.map(lambda array: array[0], self.best)
 
 
 def _repeated(tree: Any, count: int) -> Any:
@@ -79,20 +92,20 @@ def _each(function: Any, *items: Any) -> Any:
 
 
 def advance(
-    objective: Objective, search: Multistart, budget: Budget, draws: Array, rounds: Any, steps: Any
+    problem: Problem, search: Multistart, budget: Budget, draws: Array, rounds: Any
 ) -> Multistart:
-    """Go on until the search is done, for at most so many `rounds` of so many `steps`."""
+    """Go on until the search is done, for at most so many `rounds`."""
 
     def one_step(carry: tuple[Array, Multistart]) -> tuple[Array, Multistart]:
         count, search = carry
         midway = jnp.where(count <= ROUND // 2, search.runs.best.value, search.midway)
-        runs = _each(functools.partial(em.step, objective), search.runs)
+        runs = _each(functools.partial(optimiser.step, problem), search.runs)
         return count + 1, search._replace(runs=runs, midway=midway)
 
     def one_round(carry: tuple[Array, Multistart]) -> tuple[Array, Multistart]:
-        search = _refilled(objective, *_reviewed(objective, carry[1]), budget, draws)
+        search = _refilled(problem, *_reviewed(problem, carry[1]), budget, draws)
         search = jax.lax.while_loop(
-            lambda c: (c[0] < steps) & c[1].runs.is_going.any(), one_step, (jnp.int32(0), search)
+            lambda c: (c[0] < ROUND) & c[1].runs.is_going.any(), one_step, (jnp.int32(0), search)
         )[1]
         return carry[0] + 1, search
 
@@ -100,30 +113,30 @@ def advance(
     return jax.lax.while_loop(going, one_round, (jnp.int32(0), search))[1]
 
 
-def _reviewed(objective: Objective, search: Multistart) -> tuple[Multistart, Array]:
-    """Retire the runs that are over or hopeless. Also count the clusterings that are at the top."""
-    runs, best, same = search.runs, search.best, SAME_MAXIMUM * objective.slow_gain
-    live, going = runs.phase != em.IDLE, runs.is_going
-    grades, scores, episodes = _each(functools.partial(judge, objective), runs.best)
-    rivals = jnp.concatenate([~search.pending, live & ~runs.single])
+def _reviewed(problem: Problem, search: Multistart) -> tuple[Multistart, Array]:
+    """Retire the runs that are over or hopeless. Also count the fresh ones that are at the top."""
+    runs, best, same = search.runs, search.best, SAME_MAXIMUM * problem.slow_gain
+    live, going = runs.phase != IDLE, runs.is_going
+    grades, scores, marks = _each(problem.judge, runs.best)
+    rivals = jnp.concatenate([~search.pending, live & ~runs.baseline])
     all_grades = jnp.where(rivals, jnp.concatenate([best.grade, grades]), UNDEFINED)
     all_scores = jnp.where(rivals, jnp.concatenate([best.score, scores]), -jnp.inf)
 
     outlook = scores + OUTLOOK * (runs.best.value - search.midway) + 4 * runs.promise
-    # One regime is worth fitting only while BIC might prefer it.
-    outlook += runs.single * objective.coordinates.size * jnp.log(objective.observations.n_rows) / 2
+    outlook += runs.baseline * problem.baseline_margin
     # A run on its way to a maximum that is known need not arrive.
-    margin = jnp.append(best.converged, jnp.zeros_like(live)) * objective.slow_gain / 10
+    margin = jnp.append(best.converged, jnp.zeros_like(live)) * problem.slow_gain / 10
     beaten = (all_grades <= grades[:, None]) & (all_scores + margin > outlook[:, None])
     unsound = (grades > all_grades[0]) & (runs.steps > 2 * ROUND)
     dropped = going & (beaten.any(1) | unsound)
     over = live & (dropped | ~going)
 
-    ended = Finished(runs.best, grades, scores, runs.phase == em.CONVERGED, dropped, runs.history)
+    ended = Finished(runs.best, grades, scores, runs.phase == CONVERGED, dropped, runs.history)
     known = jax.tree.map(lambda *parts: jnp.concatenate(parts), best, ended)
     eligible = rivals & jnp.append(jnp.ones(2, bool), over)
     ranks = jnp.where(eligible, all_grades, UNDEFINED + 1)
-    first = _highest(ranks, all_scores)
+    # Of equal maxima, which may differ in their numbering, the first that converged stays.
+    first = _highest(ranks, all_scores + margin * (np.arange(len(ranks)) == 0))
     second = _highest(
         ranks + UNDEFINED * (jnp.abs(all_scores - all_scores[first]) < same), all_scores
     )
@@ -133,15 +146,16 @@ def _reviewed(objective: Objective, search: Multistart) -> tuple[Multistart, Arr
     at_top = runs.fresh & rivals[2:] & (jnp.abs(scores - all_scores[leader]) < same)
     agreeing = jnp.where(gained, 0, search.agreeing) + jnp.sum(at_top & over, dtype=jnp.int32)
     fruitless = jnp.where(gained, 0, search.fruitless + jnp.sum(eligible[2:], dtype=jnp.int32))
-    single = jnp.max(runs.best.log_likelihood, where=live & runs.single, initial=-jnp.inf)
+    is_baseline = live & runs.baseline
+    baseline = jax.tree.map(lambda array: array[is_baseline.argmax()], runs.best)
+    marked = jnp.where(eligible[2:, None] & marks, scores[:, None], -jnp.inf).max(0)
     search = search._replace(
-        runs=runs._replace(phase=jnp.where(over, em.IDLE, runs.phase)),
+        runs=runs._replace(phase=jnp.where(over, IDLE, runs.phase)),
         best=jax.tree.map(lambda array: array[chosen], known),
         agreeing=agreeing,
         fruitless=fruitless,
-        single=jnp.maximum(search.single, single),
-        unsound=jnp.max(scores, where=eligible[2:] & (grades > SOUND), initial=search.unsound),
-        episode=jnp.max(scores, where=eligible[2:] & episodes, initial=search.episode),
+        baseline=select(is_baseline.any(), baseline, search.baseline),
+        marked=jnp.maximum(search.marked, marked),
     )
     stale = all_scores[leader] > all_scores[first] + same
     return search, jnp.where(stale, 0, agreeing) + jnp.sum(at_top & ~over)
@@ -153,17 +167,17 @@ def _highest(ranks: Array, scores: Array) -> Array:
 
 
 def _refilled(
-    objective: Objective, search: Multistart, at_top: Array, budget: Budget, draws: Array
+    problem: Problem, search: Multistart, at_top: Array, budget: Budget, draws: Array
 ) -> Multistart:
-    """Give the idle lanes what is left to do: pending points, one regime, and then new starts."""
-    runs, best, idle = search.runs, search.best, search.runs.phase == em.IDLE
+    """Give the idle lanes what is left to do: pending points, the baseline, then new starts."""
+    runs, best, idle = search.runs, search.best, search.runs.phase == IDLE
     has_best = (best.grade[0] < UNDEFINED) & ~search.pending.any()
-    agreed = (search.started >= budget.least) & (at_top > CONSENSUS * search.clusterings)
+    agreed = (search.started >= budget.least) & (at_top > CONSENSUS * search.n_fresh)
     wanted = ~agreed & (search.fruitless < budget.patience) & (search.started < budget.most)
-    # If no start has been sound, the search is about to be repeated with a prior.
+    # If no start has been sound, more of them will not help: a prior may.
     wanted &= (best.grade[0] != THIN) | (search.started < budget.patience)
     # Starting costs as much for one lane as for all, so it waits for half of them.
-    wanted &= (has_best | (budget.fresh > 0)) & objective.spec.restarts
+    wanted &= (has_best | (budget.fresh > 0)) & problem.restarts
     opening = wanted & (2 * idle.sum() >= len(idle))
     # A run that was dropped for a rival which later collapsed must be finished.
     resumes = idle.all() & ~wanted & has_best & best.dropped[0]
@@ -171,35 +185,36 @@ def _refilled(
 
     place = jnp.cumsum(idle, dtype=jnp.int32) - 1
     seeded = idle & (place < pending.sum())
-    single = idle & (place == pending.sum()) & budget.single & jnp.isnan(search.single)
-    number = search.started + place - pending.sum(dtype=jnp.int32) - single.any()
+    baseline = idle & (place == pending.sum()) & budget.baseline & jnp.isnan(search.baseline.value)
+    number = search.started + place - pending.sum(dtype=jnp.int32) - baseline.any()
     begins = idle & opening & (number >= search.started) & (number < budget.most)
-    # The more regimes, the less a clustering is worth beside a change to the best fit.
-    period = number % 4 < (3 if objective.regimes <= 2 else 2 if objective.regimes <= 4 else 1)
-    fresh = single | ~has_best | (number < budget.fresh) | ((budget.fresh > 0) & period)
-    points = jnp.where(fresh[:, None], objective.setting.origin, best.found.point[0])
+    period = (budget.fresh > 0) & (number % 4 < budget.fresh_in_four)
+    fresh = baseline | ~has_best | (number < budget.fresh) | period
+    points = jnp.where(fresh[:, None], problem.origin, best.found.point[0])
     points = jnp.where(seeded[:, None], best.found.point[place.clip(0, 1)], points)
 
     def renewed(run: Run, point: Array, row: Array, new: Array, *kind: Array) -> Run:
-        seeded, single, fresh = kind
-        begun = Run.at(point, objective, row)._replace(fresh=fresh & ~seeded, single=single)
-        return select(new, begun._replace(phase=jnp.where(seeded, begun.phase, em.STARTING)), run)
+        seeded, baseline, fresh = kind
+        begun = Run.at(problem, point, len(run.history), row)
+        begun = begun._replace(fresh=fresh & ~seeded, baseline=baseline)
+        return select(new, begun._replace(phase=jnp.where(seeded, begun.phase, STARTING)), run)
 
-    new = seeded | single | begins
+    new = seeded | baseline | begins
     rows = draws[number % len(draws)]
-    runs = _each(renewed, runs, points, rows, new, seeded, single, fresh)
+    runs = _each(renewed, runs, points, rows, new, seeded, baseline, fresh)
     taken = pending.any()
     best = best._replace(
         grade=jnp.where(taken, UNDEFINED, best.grade),
         score=jnp.where(taken, -jnp.inf, best.score),
         dropped=best.dropped & ~taken,
     )
+    value = jnp.where(baseline.any(), -jnp.inf, search.baseline.value)
     return search._replace(
         runs=runs,
         best=best,
         pending=jnp.zeros(2, bool),
         started=search.started + begins.sum(dtype=jnp.int32),
-        clusterings=search.clusterings + jnp.sum(begins & fresh, dtype=jnp.int32),
-        single=jnp.where(single.any(), -jnp.inf, search.single),
-        done=jnp.all(runs.phase == em.IDLE),
+        n_fresh=search.n_fresh + jnp.sum(begins & fresh, dtype=jnp.int32),
+        baseline=search.baseline._replace(value=value),
+        done=jnp.all(runs.phase == IDLE),
     )

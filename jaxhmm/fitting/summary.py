@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.tables import aligned
+from jaxhmm.chains.base import Chain
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import real
-from jaxhmm.core.estimation import SummaryLine
-from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, reference_entries
-from jaxhmm.fitting.hmm.search.parameterisation import Parameterisation
-from jaxhmm.fitting.hmm.standard_errors import Uncertainty
+from jaxhmm.core.coordinates import Coordinates
+from jaxhmm.core.estimation import SummaryLine, summary_lines
+from jaxhmm.fitting.blocks import blocks_of, reference_entries
+from jaxhmm.fitting.standard_errors import Uncertainty
 from jaxhmm.inputs.series import Names
 
 REGIMES_A_TABLE, MOST_CELLS = 4, 1000
@@ -29,29 +30,44 @@ def of_batch(fits: Any) -> str:
     return "\n".join([*aligned(table), *(f"Note: {notice}" for notice in fits.notices)])
 
 
+def block_names(model: Any) -> list[str]:
+    """A line that names the model's chain and emission, if it has any."""
+    names = " and ".join(type(block).__name__ for block in blocks_of(model).values())
+    order = model.sizes().order
+    return [f"Blocks: {names}" + f" of order {order}" * bool(order)] * bool(names)
+
+
 def overview(fit: Any) -> list[str]:
-    chain, emission = fit.model.chain, fit.model.emission
-    order = f" of order {emission.order}" * bool(emission.order)
     lines = [
-        f"Blocks: {type(chain).__name__} and {type(emission).__name__}{order}",
+        *block_names(fit.model),
         f"Rows: {fit.n_rows}   Parameters: {fit.n_params}   "
         f"AIC: {fit.aic:.3f}   BIC: {fit.bic:.3f}",
     ]
-    if fit.spec.penalised:
-        strength, stickiness = np.max(fit.given.strength), float(fit.given.stickiness)
-        lines.append(f"Prior: strength {strength:.3g}, stickiness {stickiness:.3g}")
-    if chain.n_regimes == 1:
-        return lines
-    if fit.spec.sort_by is None:
-        return [*lines, "The regimes keep the numbering of the start, labels or restrictions."]
-    columns, rule = fit.model.columns, "variance" if fit.by_variance else "level"
-    channel = f" of {columns[0]}" if columns else " of channel 0" * (emission.n_channels > 1)
-    return [*lines, f"The regimes are sorted by the {rule}{channel}, lowest first."]
+    strength = np.max(fit.given.strength) or float(fit.given.chain_strength)
+    if strength or fit.given.stickiness:
+        lines.append(f"Prior: strength {strength:.3g}, stickiness {fit.given.stickiness:.3g}")
+    return lines
+
+
+def chain_of(model: Any) -> Any:
+    """The model's chain, if it has just one."""
+    chains = list(blocks_of(model, Chain).values())
+    return chains[0] if len(chains) == 1 else None
+
+
+def lines_of(model: Any, names: Names) -> list[SummaryLine]:
+    """The rows of a table of estimates. A chain's come last, and only with several regimes."""
+    regimes = model.sizes().regimes
+    lines = list(summary_lines(model, names, regimes))
+    chains = tuple(blocks_of(model, Chain))
+    lines.sort(key=lambda line: line.path.startswith(chains))
+    return [line for line in lines if regimes > 1 or not line.path.startswith(chains)]
 
 
 @traces.kept(1, lambda *_: xla.QUICKEST)
 def _long_run(plan: Plan, arrays: list[Any], covariates: Any) -> Any:
-    return plan.model(arrays).chain.long_run(covariates)
+    chain = chain_of(plan.model(arrays))
+    return None if chain is None else chain.long_run(covariates)
 
 
 def regime_titles(names: Names, count: int) -> list[str]:
@@ -72,7 +88,7 @@ def side_by_side(titles: list[str], rows: list[list[str]]) -> list[str]:
 def regimes(fit: Any) -> list[str]:
     occupancy, typical, where = np.asarray(fit.occupancy), None, ""
     rows = [["Share of rows", *(f"{share:.3f}" for share in occupancy / occupancy.sum())]]
-    if fit.model.chain.n_covariates:
+    if fit.spec.plan.sizes.covariates:
         each = [
             np.asarray(part.covariates)[np.arange(part.y.shape[1]) < np.asarray(lengths)[:, None]]
             for part, lengths in fit.rows.batches
@@ -86,20 +102,14 @@ def regimes(fit: Any) -> list[str]:
 
 
 def estimates(
-    coordinates: Parameterisation, names: Names, known: Uncertainty | None, robust: bool
+    coordinates: Coordinates, names: Names, known: Uncertainty | None, robust: bool
 ) -> list[str]:
     model, entries = coordinates.anchor, coordinates.entries
-    count, by_construction = model.chain.n_regimes, coordinates.flat(reference_entries(model), np)
+    count, by_construction = model.sizes().regimes, coordinates.flat(reference_entries(model), np)
     values = coordinates.flat({path: item.value for path, item in coordinates.items.items()}, np)
     held, shared = coordinates.flat(entries.held, np), coordinates.flat(entries.shared, np)
     places = coordinates.shaped(np.arange(coordinates.size))
-    lines = [
-        line._replace(path=EMISSION + line.path) for line in model.emission.summary_lines(names)
-    ]
-    if count > 1:
-        lines += [
-            line._replace(path=CHAIN + line.path) for line in model.chain.summary_lines(names)
-        ]
+    lines = lines_of(model, names)
     if len(lines) * count > MOST_CELLS:
         return [f"The {coordinates.size:,} estimates are in `.model`."]
 

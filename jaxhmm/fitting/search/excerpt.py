@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.fitting.hmm.training import Padded
-from jaxhmm.inputs.series import BLANK, Rows
+from jaxhmm.fitting.rows import Padded
+from jaxhmm.inputs.series import BLANK
 
 EXCERPT_ROWS, STRETCH = 2**13, 256
 
 
-def is_long(batches: tuple[Padded, ...]) -> bool:
-    return sum(np.prod(batch.rows.y.shape[-3:-1]) for batch in batches) > 3 * EXCERPT_ROWS
+def is_long(rows: int) -> bool:
+    return rows > 3 * EXCERPT_ROWS
 
 
 def excerpt(batches: tuple[Padded, ...], regimes: int) -> Padded:
@@ -40,10 +40,8 @@ def excerpt(batches: tuple[Padded, ...], regimes: int) -> Padded:
     kept = jnp.minimum(lengths[which], size)
     rows = (jnp.asarray(offsets)[which] + first)[:, None] + np.arange(size)
     real = np.arange(size) < kept[:, None]
-    picked = (
-        None
-        if a is None
-        else jnp.where(real.reshape(*real.shape, *[1] * (a.ndim - 1)), a[rows], blank)
-        for a, blank in zip(flat, BLANK, strict=True)
-    )
-    return Padded(Rows(*picked), kept)
+    # As in a padded series, the last row's regressors and covariates go on.
+    picked = jax.tree.map(lambda a: a[jnp.minimum(rows, rows[:, :1] + kept[:, None] - 1)], flat)
+    labels = None if picked.labels is None else jnp.where(real, picked.labels, BLANK.labels)
+    y = jnp.where(real[..., None], picked.y, BLANK.y)
+    return Padded(picked._replace(y=y, labels=labels), kept)

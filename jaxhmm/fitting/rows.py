@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxhmm.backend.numerics import float_dtype, is_traced
+from jaxhmm.backend.numerics import float_dtype, is_traced, namespace, where_flagged
 from jaxhmm.core.parameters import Block
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import Data, Rows
@@ -31,7 +31,8 @@ class FitRows(Block):
     @classmethod
     def of(cls, data: Data, pooled: bool) -> "FitRows":
         if not data.is_list and (data.parts[0].y.ndim > 2 or is_traced(data.parts)):
-            batch = Padded(*data.stacked())
+            # A copy, since the fit outlives the call, and the caller may reuse the array.
+            batch = jax.tree.map(_copied, Padded(*data.stacked()))
             return cls((batch,), (np.arange(len(batch.lengths)),), pooled)
         lengths = [len(part.y) for part in data.parts]
         groups, batches = series.groups(lengths), []
@@ -62,31 +63,51 @@ class FitRows(Block):
         for numbers, batch in zip(self.numbers, self.batches, strict=True):
             yield numbers, (jax.tree.map(lambda array: array[:, None], batch),)
 
-    def flat(
-        self, pick: Callable[[Rows], Any] = lambda rows: rows.y
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """As `parts`, with each fit's series end to end on the host: (fits, rows, columns)."""
+    def flat(self, pick: Callable[[Rows], Any] = lambda rows: rows.y, xp: Any = np) -> list[Any]:
+        """For each of the `parts`, each fit's series end to end: (fits, rows, columns)."""
+        found = []
         for fits, batches in self.parts():
-            arrays = [np.asarray(pick(batch.rows)) for batch in batches]
+            arrays = [xp.asarray(pick(batch.rows)) for batch in batches]
             arrays = [array.reshape(len(fits), -1, array.shape[-1]) for array in arrays]
-            yield fits, arrays[0] if len(arrays) == 1 else np.concatenate(arrays, 1)
+            found.append(arrays[0] if len(arrays) == 1 else xp.concatenate(arrays, 1))
+        return found
 
-    def unflattened(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def unflattened(self, arrays: list[Any]) -> list[Any]:
         """One array for each batch, from arrays in the shapes that `flat` gives."""
         shapes = [batch.rows.y.shape[:2] for batch in self.batches]
         if self.pooled:
-            arrays = np.split(
-                arrays[0], np.cumsum([np.prod(shape) for shape in shapes[:-1]], dtype=int), 1
-            )
+            ends = np.cumsum([np.prod(shape) for shape in shapes[:-1]], dtype=int)
+            arrays = namespace().split(arrays[0], ends, 1)
         return [array.reshape(*shape, -1) for array, shape in zip(arrays, shapes, strict=True)]
 
-    def without(self, flags: list[np.ndarray]) -> "FitRows":
+    def by_part(self, tree: Any) -> list[Any]:
+        """Arrays with a first axis of fits, cut up as `parts` are."""
+        if self.pooled:
+            return [tree]
+        return [jax.tree.map(lambda array, own=own: array[own], tree) for own in self.numbers]
+
+    def by_fit(self, parts: list[Any]) -> Any:
+        """The inverse of `by_part`."""
+        if self.pooled:
+            return parts[0]
+        order = np.argsort(np.concatenate(self.numbers))
+        return jax.tree.map(lambda *each: namespace().concatenate(each)[order], *parts)
+
+    def with_y(self, arrays: list[Any]) -> "FitRows":
+        """These rows with other values in each batch."""
+        pairs = zip(self.batches, arrays, strict=True)
+        return self.replace(batches=tuple(Padded(b.rows._replace(y=y), b.lengths) for b, y in pairs))
+
+    def without(self, flags: list[Any]) -> "FitRows":
         """These rows with some values of each batch missing."""
-        batches = tuple(
-            Padded(rows._replace(y=np.where(own, np.nan, rows.y)), lengths)
-            for (rows, lengths), own in zip(self.batches, flags, strict=True)
-        )
-        return FitRows(batches, self.numbers, self.pooled)
+        pairs = zip(self.batches, flags, strict=True)
+        return self.with_y([namespace().where(own, np.nan, b.rows.y) for b, own in pairs])
+
+    def where(self, fits: Any, other: "FitRows") -> "FitRows":
+        """These values for the marked `fits`, and those of `other` for the rest."""
+        marks = [fits] * len(self.batches) if self.pooled else self.by_part(fits)
+        each = zip(marks, self.batches, other.batches, strict=True)
+        return self.with_y([where_flagged(own, a.rows.y, b.rows.y) for own, a, b in each])
 
     def member(self, number: int) -> "FitRows":
         """One series, as the rows of one fit."""
@@ -95,3 +116,7 @@ class FitRows(Block):
                 one = jax.tree.map(lambda array, own=own: np.asarray(array)[own], batch)
                 return FitRows((one,), (np.zeros(1, int),), True)
         raise IndexError(number)
+
+
+def _copied(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array

@@ -1,0 +1,107 @@
+"""The two readings of a much repeated value.
+
+It may be a regime of its own, such as a meter that is off, or it may occur in every regime, such
+as a stale price. The second needs another type of emission, with a probability for the value.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxhmm.backend.numerics import if_any, is_tracing, namespace, where_flagged
+from jaxhmm.core.compiled import Plan
+from jaxhmm.core.parameters import assemble
+from jaxhmm.emissions.inflated import ZeroInflated
+from jaxhmm.fitting.hmm.remedies import outranks
+from jaxhmm.fitting.hmm.repeats import MOST_ATOMS
+from jaxhmm.fitting.search import schedule
+from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.fitting.specification import Outcome
+
+WORTH_A_FIT = 0.01  # the share of rows on atoms that could spoil a plain fit without a sign
+CHANCE = 3.0  # the log-likelihood that chance alone can gain by giving rows a memory
+
+
+def with_atoms(job: Job, plain: Outcome, forced: bool) -> tuple[Job, Outcome, np.ndarray]:
+    """On the host: the job and the outcome in the better reading, and the fits that have atoms."""
+    if not (tried := _in_doubt(job, plain, forced)).any():
+        return job, plain, tried
+    inflated = Inflated(job, tried)
+    rival = schedule.solve(inflated.job, tried)
+    if not (wins := tried if forced else inflated.wins(plain, rival)).any():
+        return job, plain, wins
+    embedded = plain._replace(arrays=inflated.arrays(plain.arrays, np.zeros_like(tried)))
+    job = inflated.job._replace(arrays=inflated.arrays(job.arrays, wins))
+    return job, where_flagged(wins, rival, embedded), wins
+
+
+def needs_atoms(job: Job, plain: Outcome) -> Any:
+    """Under a trace, where a model keeps its type: the fits that `with_atoms` would change."""
+    tried = _in_doubt(job, plain, False)
+
+    def compared() -> Any:
+        inflated = Inflated(job, tried)
+        return inflated.wins(plain, schedule.solve(inflated.job, tried))
+
+    return if_any(tried, compared, lambda: tried)
+
+
+def _in_doubt(job: Job, plain: Outcome, forced: bool) -> Any:
+    shares, findings = job.repeats.shares, plain.findings
+    suspect = findings.trapped | findings.constant.any((1, 2)) | ~plain.converged | forced
+    return shares.any((1, 2)) & (suspect | (shares.sum(2).max(1) >= WORTH_A_FIT))
+
+
+class Inflated:
+    """A job whose emission is wrapped once for each atom that the `tried` fits may have."""
+
+    def __init__(self, job: Job, tried: Any) -> None:
+        self.inner, self.tried = job.spec.plan, tried
+        self.shares = job.repeats.shares * tried[:, None, None]
+        self.atoms = job.repeats.atoms * (self.shares > 0)
+        self.depth = MOST_ATOMS if is_tracing() else int(self.shares.any((0, 1)).sum())
+        model = self._wrapped(job.arrays, tried)
+        self.plan = Plan(jax.tree.map(lambda array: array[0], model))
+        self.job = job.changed(
+            plan=self.plan,
+            restrictions=job.spec.restrictions.nested(self.depth),
+            whole_rows=False,
+            has_atoms=True,
+        )._replace(arrays=self.plan.arrays_of(model))
+
+    def _wrapped(self, arrays: list, fits: Any) -> Any:
+        model, zero = self.inner.model(arrays), self.shares * fits[:, None, None]
+        for depth in reversed(range(self.depth)):
+            each = namespace().repeat(zero[:, None, :, depth], self.inner.sizes.regimes, 1)
+            at = self.atoms[..., depth]
+            fields = {
+                "emission": model.emission,
+                "zero": each[..., 0] if each.shape[2] == 1 else each,
+                "at": at if is_tracing() or at.any() else None,
+            }
+            model = model.replace(emission=assemble(ZeroInflated, fields))
+        return model
+
+    def arrays(self, arrays: list, fits: Any) -> list:
+        """Plain models, wrapped. Those of the marked `fits` give each atom its share of the rows."""
+        return self.plan.arrays_of(self._wrapped(arrays, fits))
+
+    def wins(self, plain: Outcome, rival: Outcome) -> Any:
+        """Whether this reading is better by BIC, and also says something new."""
+        xp, findings = namespace(), plain.findings
+        # An atom's probability is a density times the narrowest width that a regime can have.
+        on_atoms = plain.n_values * self.shares.sum(2)
+        as_mass = plain.log_likelihood + xp.sum(on_atoms * xp.log(math.tau * findings.floor), 1) / 2
+        spared = 2 * findings.constant.sum((1, 2))  # a constant regime has nothing to estimate
+        price = xp.log(xp.maximum(plain.n_rows, 2)) / 2
+        gain = rival.log_likelihood - as_mass - price * (rival.n_params - plain.n_params + spared)
+        # Regimes that only bend a density to the data's shape explain nothing about time.
+        is_new = ~findings.in_runs | (rival.findings.memory >= findings.memory + CHANCE)
+        regular = self.tried & (gain > 0) & ~findings.constant.any((1, 2))
+        if is_tracing() or regular.any():
+            # No regime sits on an atom, so ask only whether the atoms distort the estimates.
+            kept = schedule.log_likelihoods(self.job, self.arrays(plain.arrays, self.tried), regular)
+            is_new = xp.where(regular, ~(rival.log_likelihood - kept < price * rival.n_params), is_new)
+        return self.tried & outranks(rival, plain, (gain > 0) & is_new)

@@ -1,0 +1,145 @@
+"""What is read off an HMM's best point: the order of its regimes, and any signs of trouble."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.backend.numerics import log_sum_exp, safe_log
+from jaxhmm.core.constraints import Probability
+from jaxhmm.core.paths import Masks, trainable
+from jaxhmm.emissions.estimator import weighted_moments
+from jaxhmm.emissions.window import Window
+from jaxhmm.fitting.hmm.collapse import collapse
+from jaxhmm.fitting.hmm.degeneracy import Marks
+from jaxhmm.fitting.hmm.scaling import aliased
+from jaxhmm.fitting.problem import SOUND
+from jaxhmm.fitting.restrictions import CHAIN, EMISSION
+from jaxhmm.fitting.search.multistart import Multistart
+from jaxhmm.fitting.specification import HostArray
+
+
+class Findings(NamedTuple):
+    trapped: Bool[HostArray, ""]  # whether a run that was not sound climbed as high
+    has_thin: Bool[HostArray, ""]  # whether a regime has fewer rows than it needs without a prior
+    episode: Bool[HostArray, ""]  # whether a short episode made such a regime climb higher
+    by_variance: Bool[HostArray, ""]  # whether that is what the regimes were sorted by
+    single_bic: Float[HostArray, ""]  # no less than the one-regime fit's; NaN if that was not tried
+    memory: Float[HostArray, ""]  # what the log-likelihood would lose if the chain had none
+    constant: Bool[HostArray, "regimes channels"]
+    in_runs: Bool[HostArray, ""]  # whether every constant regime persists
+    dead: Bool[HostArray, " channels"]
+    floor: Float[HostArray, " channels"]
+    aliased: tuple[HostArray, HostArray]  # the regressors and covariates that add nothing
+    strength: Float[HostArray, " channels"]  # that would hold the estimates which have run off
+    gentle: Float[HostArray, ""]  # a prior's strength that costs each regime under a nat a channel
+    chain_runs_off: Bool[HostArray, ""]
+    storable: Bool[HostArray, ""]  # in float32
+
+
+class Sorted(NamedTuple):
+    """The best model in the data's units, with its regimes in their final order."""
+
+    model: Any
+    occupancy: Float[Array, " regimes"]
+    masks: Masks  # one entry for each degree of freedom, before ties
+    findings: Findings
+
+
+def of(problem: Any, search: Multistart) -> Sorted:
+    best, constants, sample = search.winner, problem.constants, problem.sample
+    model, usage = problem.model_at(best.found.point), best.found.details
+    occupancy, window, marked = usage.occupancy, sample.window, Marks(*search.marked)
+    table, weights, density = rough_weights(model, window, occupancy)
+    thin, _, constant = collapse(model.emission, occupancy, problem.of_emission)
+    order, by_variance = sorting(problem, model, weights)
+    ordered = model if problem.spec.sort_by is None else model.renumbered(order)
+    fitted, (masks, one_regime, idle) = problem.in_data_units(ordered), _counted(problem)
+    single = search.baseline.details.log_likelihood - problem.log_jacobian()
+    single = jnp.where(jnp.isnan(search.baseline.value), jnp.nan, single)
+    rows, costs = prior_costs(table, weights, window)
+    findings = Findings(
+        trapped=(best.grade > SOUND) | (marked.unsound >= best.score),
+        has_thin=thin.any(),
+        episode=marked.episode > best.score,
+        by_variance=by_variance,
+        single_bic=one_regime * jnp.log(sample.n_rows) - 2 * single,
+        memory=usage.log_likelihood - density.sum(),
+        constant=constant[order],
+        in_runs=jnp.all(usage.persists() | ~constant.any(1)),
+        dead=constants.dead,
+        floor=constants.floor * constants.scaling.y.scale**2,
+        aliased=idle,
+        strength=model.emission.estimator(problem.of_emission).weak_prior(window, weights),
+        gentle=jnp.exp(-jnp.sum(rows * jnp.log(jnp.fmin(costs.clip(1), 1e12))) / sample.n_rows),
+        chain_runs_off=model.chain.estimator().runs_off(),
+        storable=_storable(ordered.emission, fitted.emission),
+    )
+    return Sorted(fitted, occupancy[order], masks, findings)
+
+
+def rough_weights(model: Any, window: Window, occupancy: Array) -> tuple[Array, Array, Array]:
+    """The table, and what it says of each row's regime and density if rows are independent."""
+    table = model.emission.log_table(window)
+    paths = len(table) // len(occupancy)
+    joint = table + jnp.repeat(safe_log(occupancy / occupancy.sum() / paths), paths)[:, None]
+    density = log_sum_exp(joint)
+    weights = jnp.where(window.usable, jnp.exp(joint - density), 0)
+    return table, weights, jnp.where(window.usable, density, 0)
+
+
+def prior_costs(table: Array, weights: Array, window: Window) -> tuple[Array, Array]:
+    """Each regime's rows, and what one imaginary row would cost it, in half nats a channel."""
+    rows = weights.sum(1)
+    own = jnp.sum(weights * jnp.where(weights > 0, table, 0), 1) / (rows + 1e-9)
+    return rows, 2 * (own - jnp.where(window.usable, table, 0).sum(1) / rows.sum()) / len(window.y)
+
+
+def sorting(problem: Any, model: Any, weights: Array) -> tuple[Int[Array, " regimes"], Array]:
+    """The regimes by the first channel's level or variance; "either" takes the wider gap."""
+    asked, places = problem.spec.sort_by, jnp.arange(problem.regimes)
+    if asked is None:
+        return places, jnp.bool(False)
+    if (keys := model.emission.estimator().sort_keys()) is None:
+        mean, variance = weighted_moments(problem.sample.window, problem.by_regime(weights))
+        keys = mean[:, 0], mean[:, 0], variance[:, 0]
+    level, mean, variance = keys
+    # The two terms of the Bhattacharyya distance, summed over all pairs of regimes.
+    both = variance + variance[:, None] + 1e-30
+    level_gap = jnp.sum((mean - mean[:, None]) ** 2 / (4 * both))
+    variance_gap = jnp.sum(jnp.log(both / (2 * jnp.sqrt(variance * variance[:, None]) + 1e-30))) / 2
+    by_variance = variance_gap > level_gap if asked == "either" else jnp.bool(asked == "variance")
+    key = jnp.where(by_variance, variance, level)
+    ranks = jnp.sum((key < key[:, None]) | ((key == key[:, None]) & (places < places[:, None])), 1)
+    return jnp.argmax(ranks == places[:, None], 1), by_variance
+
+
+def _counted(problem: Any) -> tuple[Masks, Array, tuple[Array, Array]]:
+    """The degrees of freedom, how many one regime has, and the inputs' columns that add none."""
+    coordinates, batches = problem.coordinates, problem.sample.batches
+    entries, items = coordinates.entries, coordinates.items
+    levels = [p for p, item in items.items() if item.role == "level" and p.startswith(EMISSION)]
+    free_level = not all(path in entries.held and entries.held[path].all() for path in levels)
+    idle = aliased(batches, "exog", free_level), aliased(batches, "covariates", True)
+    masks, single = coordinates.independent(tied=False), jnp.int32(0)
+    for path, item in items.items():
+        columns = idle[path.startswith(CHAIN)]
+        if item.role == "slope" and item.value.shape[-1:] == np.shape(columns):
+            masks[path] &= ~columns
+        if path.startswith(EMISSION):
+            own = masks[path][0] if item.by_regime(problem.regimes) else masks[path]
+            single += own.sum().astype(jnp.int32)
+    return masks, single, idle
+
+
+def _storable(standard: Any, fitted: Any) -> Array:
+    """Whether rates and probabilities at regressors of zero are within float32's reach."""
+    fine, before = jnp.bool(True), trainable(standard)
+    for path, (value, constraint, _, role, _) in trainable(fitted).items():
+        if fitted.n_exog and role == "level" and constraint.is_logarithmic:
+            lost = (value > 1e30) | ((value < 1e-30) & (before[path].value > 0))
+            if isinstance(constraint, Probability):  # whose complement is not stored
+                lost |= value > 1 - 6e-6
+            fine &= ~(lost & (jnp.abs(constraint.unconstrain(before[path].value)) < 10)).any()
+    return fine

@@ -1,0 +1,138 @@
+"""Searches that follow the first, for fits that outliers have spoilt or whose maximum runs off.
+
+A remedy changes only numbers: which values count, the prior's strength, and the start. So under a
+caller's trace one compiled search serves them all.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhmm.backend.numerics import if_any, namespace, where_flagged
+from jaxhmm.fitting.hmm import outliers
+from jaxhmm.fitting.problem import SOUND, THIN, UNDEFINED
+from jaxhmm.fitting.search import schedule
+from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.fitting.specification import Outcome
+
+WEAK_TRANSITIONS = 0.1  # imaginary ones out of each regime, beside a weak prior on the emission
+
+
+def outranks(rival: Outcome, own: Outcome, gains: Any) -> Any:
+    """The rule for every rival: its grade is no worse, and it `gains` or `own` is not sound."""
+    return (rival.grade <= own.grade) & (gains | (own.grade > SOUND))
+
+
+class Remedy(NamedTuple):
+    propose: Callable[[Job, Outcome], tuple[Job, Any]]  # the rival job, and which fits try it
+    gains: Callable[[Job, Outcome, Outcome, Any], Any]  # given those, and the two outcomes
+
+
+def _without_outliers(job: Job, own: Outcome) -> tuple[Job, Any]:
+    xp, emission = namespace(), job.first_model.emission
+    traits = emission.traits
+    trapped = own.findings.trapped[:, None] & (traits.can_collapse | traits.light_tails)
+    weight = xp.where(trapped, outliers.GROSS, outliers.OVERWHELMING)
+    marked, share = trapped | traits.light_tails, trapped * outliers.SHARE
+    flags = outliers.find(job.rows, emission.order, marked, weight, share)
+    tried = outliers.by_fit(job.rows, flags)
+    return job._replace(rows=job.rows.without(flags) if xp is jnp or tried.any() else job.rows), tried
+
+
+def _undistorted(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
+    # On the other rows, since an outlier would decide any comparison that it took part in.
+    distortion = rival.log_likelihood - schedule.log_likelihoods(job, own.arrays, tried)
+    return ~(distortion < rival.n_params)
+
+
+def _runs_off(own: Outcome) -> Any:
+    return own.findings.strength.any(1) | own.findings.chain_runs_off
+
+
+def _with_weak_prior(job: Job, own: Outcome) -> tuple[Job, Any]:
+    xp, findings, dtype = namespace(), own.findings, job.given.strength.dtype
+    thin = (own.grade == THIN) | findings.episode
+    tried = (_runs_off(own) | thin) & (own.grade < UNDEFINED)
+    given = job.given._replace(
+        strength=xp.fmax(findings.strength, xp.where(thin, findings.gentle, 0)[:, None]),
+        chain_strength=xp.where(findings.chain_runs_off, 1, WEAK_TRANSITIONS).astype(dtype),
+        allows_thin=thin,
+    )
+    job = job.changed(penalised=True)._replace(given=given)
+    if not job.spec.keeps_numbering:
+        job = job._replace(arrays=own.arrays, seeded=xp.ones_like(tried))
+    return job, tried
+
+
+def _is_held(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
+    # A short episode must still be the best use of a regime once it cannot be fitted exactly.
+    return _runs_off(own) | (rival.findings.has_thin & (rival.log_likelihood > own.log_likelihood))
+
+
+OUTLIERS, WEAK_PRIOR = Remedy(_without_outliers, _undistorted), Remedy(_with_weak_prior, _is_held)
+
+
+def _adopted(job: Job, rival: Job, wins: Any) -> Job:
+    """The rival's rows and prior, for the fits that it `wins`. The start stays the same."""
+    given = where_flagged(wins, rival.given, job.given)
+    return job._replace(spec=rival.spec, rows=rival.rows.where(wins, job.rows), given=given)
+
+
+def applied(job: Job, own: Outcome, remedies: Sequence[Remedy]) -> tuple[Job, Outcome, list[Any]]:
+    """On the host: the best job and outcome after the first, and the fits that each remedy won."""
+    won = []
+    for remedy in remedies:
+        rival, wins = remedy.propose(job, own)
+        if wins.any():
+            found = schedule.solve(rival, wins)
+            wins = wins & outranks(found, own, remedy.gains(rival, found, own, wins))
+        if wins.any():
+            job, own = _adopted(job, rival, wins), where_flagged(wins, found, own)
+        won.append(wins)
+    return job, own, won
+
+
+def solved_in_one_loop(job: Job, remedies: Sequence[Remedy]) -> tuple[Outcome, Job, Outcome, Any]:
+    """Under a trace: the first outcome, and then what `applied` gives."""
+    job = job.changed(penalised=job.spec.penalised or WEAK_PRIOR in remedies)
+    everyone = np.ones(job.rows.n_fits, bool)
+    first = Remedy(lambda job, _: (job, jnp.asarray(everyone)), lambda *given: given[-1])
+    remedies = [first, *remedies]
+
+    def numbers_of(job: Job) -> tuple:
+        return [batch.rows.y for batch in job.rows.batches], job.arrays, job.seeded, job.given
+
+    def job_of(numbers: tuple) -> Job:
+        y, arrays, seeded, given = numbers
+        return job._replace(rows=job.rows.with_y(y), arrays=arrays, seeded=seeded, given=given)
+
+    def propose(remedy: Remedy, job: Job, own: Outcome) -> tuple[tuple, Any]:
+        rival, tried = remedy.propose(job, own)
+        return numbers_of(rival), tried
+
+    def attempt(carry: tuple, place: Any) -> tuple[tuple, tuple]:
+        best, own = job_of(carry[0]), carry[1]
+        proposals = [functools.partial(propose, remedy, best, own) for remedy in remedies]
+        numbers, tried = jax.lax.switch(place, proposals)
+        rival = job_of(numbers)
+
+        def compared() -> tuple[Outcome, Any]:
+            found = schedule.solve(rival, tried)
+            gains = [functools.partial(r.gains, rival, found, own, tried) for r in remedies]
+            return found, tried & outranks(found, own, jax.lax.switch(place, gains))
+
+        found, wins = if_any(tried, compared, lambda: (own, tried))
+        own = where_flagged(wins, found, own)
+        return (numbers_of(_adopted(best, rival, wins)), own), (own, wins)
+
+    # With the loop's own types, so that the search is traced only once.
+    numbers = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), numbers_of(job))
+    shapes = jax.eval_shape(lambda numbers: schedule.solve(job_of(numbers), everyone), numbers)
+    none = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+    none = none._replace(grade=none.grade + UNDEFINED)
+    (numbers, own), (each, won) = jax.lax.scan(attempt, (numbers, none), jnp.arange(len(remedies)))
+    return jax.tree.map(lambda array: array[0], each), job_of(numbers), own, won[1:]

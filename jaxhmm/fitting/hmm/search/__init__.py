@@ -1,1 +1,0 @@
-"""The search for a maximum: compiled, on arrays, and the same for every chain and emission."""

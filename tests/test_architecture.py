@@ -13,22 +13,33 @@ PACKAGE = Path(jh.__file__).parent
 # A part imports only from those before it.
 LAYERS = "backend inputs core chains emissions inference metrics fitting evaluation storage plot"
 LAYERS = [*LAYERS.split(), "datasets", "cli", "__main__"]
+# Within `inference`, a part imports only from earlier groups. So no engine imports another.
+INFERENCE = [("partial_rows", "predictive"), ("exact", "kernel", "particle"), ("tempered",)]
 
 
-def imported_parts(path):
+def imported_parts(path, package="jaxhmm"):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             for alias in node.names:
                 name = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
-                if name.startswith("jaxhmm.") and not name.startswith("jaxhmm.__"):
-                    yield name.split(".")[1]
+                if name.startswith(f"{package}.") and not name.startswith(f"{package}.__"):
+                    yield name.removeprefix(f"{package}.").split(".")[0]
 
 
 def test_imports_point_one_way():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         assert set(imported_parts(path)) <= set(LAYERS[: LAYERS.index(own) + 1]), path
+
+
+def test_no_engine_imports_another():
+    folder, rank = PACKAGE / "inference", {p: i for i, group in enumerate(INFERENCE) for p in group}
+    for path in set(folder.rglob("*.py")) - {folder / "__init__.py"}:
+        own = path.relative_to(folder).parts[0].removesuffix(".py")
+        assert own in rank, f"give {own} a place in INFERENCE"
+        for other in set(imported_parts(path, "jaxhmm.inference")) - {own}:
+            assert rank[other] < rank[own], f"{path} imports {other}"
 
 
 def test_no_folder_is_crowded():

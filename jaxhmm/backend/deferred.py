@@ -2,6 +2,10 @@
 
 `lax.platform_dependent` traces every schedule, and `custom_vmap` traces them again for each `vmap`
 around it. For a short series that takes longer than all else. Here they see only the shapes.
+
+Measured on 600 rows with JAX 0.10: with `platform_dependent` in place of the primitive, the first
+call of a verb or of its gradient takes 1.5 to 2 times as long. Later calls and fits take the same.
+Tracing for the default device alone is as quick, but gives an exported program the wrong schedule.
 """
 
 import contextvars

@@ -384,17 +384,17 @@ def bucket(length: int, repeats: int = 1) -> int:
     return -(-length // step) * step
 
 
-def groups(lengths: Sequence[int]) -> list[list[int]]:
+def groups(lengths: Sequence[int], growth: float = 1.25) -> list[list[int]]:
     """The series' numbers, in a few groups of like length, so that memory follows the rows.
 
-    Padded to its longest, a group grows by at most a quarter and a few thousand rows. The groups
-    and their members come shortest first.
+    Padded to its longest, a group has at most `growth` times its rows and a few thousand more.
+    The groups and their members come shortest first.
     """
     found: list[list[int]] = []
     longest = rows = 0
     for number in np.argsort(lengths, kind="stable")[::-1].tolist():
         rows += lengths[number]
-        if not found or longest * (len(found[-1]) + 1) > 1.25 * rows + SPARE_ROWS // 16:
+        if not found or longest * (len(found[-1]) + 1) > growth * rows + SPARE_ROWS // 16:
             found.append([])
             longest = rows = lengths[number]
         found[-1].append(number)

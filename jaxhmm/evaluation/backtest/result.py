@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxhmm.core.distributions import Question
 from jaxhmm.core.results import Forecast, Posterior, Source, State
+from jaxhmm.core.status import Status
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Rows
 
@@ -61,6 +62,25 @@ class Backtest(Posterior):
         probs, mean, variance = jax.tree.map(source.joined, (each.probs, each.mean, each.variance))
         found = {"probs": probs, "mean": mean, "variance": variance}
         return each.replace(**found, status=self.status, source=source)
+
+
+def unpredicted(length: int, like: Backtest) -> Backtest:
+    """The result of a series that ends within the training rows. `like` is another series'."""
+
+    def blank(leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        return np.full_like(leaf[:1], np.nan) if leaf.dtype.kind == "f" else leaf[:1]
+
+    probs = np.full((length, like.probs.shape[-1]), np.nan, like.probs.dtype)
+    return like.replace(
+        probs=probs,
+        log_likelihood=probs[0, 0],
+        log_predictive=probs[:, 0].copy(),
+        status=np.int32(Status.UNDEFINED),
+        extras={"fitted_at": np.full(length, -1, np.int32)},
+        refits=jax.tree.map(blank, like.refits),
+    )
 
 
 class _Consecutive(Source):

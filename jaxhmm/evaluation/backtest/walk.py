@@ -1,7 +1,9 @@
 """`walk_forward`: which rows each fit and each prediction may see."""
 
+import copy
 import warnings
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, Unpack, overload
 
 import equinox as eqx
@@ -15,15 +17,18 @@ from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
 from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered
-from jaxhmm.evaluation.backtest.result import Backtest, Refits
+from jaxhmm.evaluation.backtest.result import Backtest, Refits, unpredicted
 from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
 from jaxhmm.fitting.hmm.options import FitOptions
 from jaxhmm.fitting.hmm.search import degeneracy
+from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series
-from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.messages import InputError, Message, Option, Place
 from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
 
 MANY_ROWS = 2**17  # in one refit of all series
+# How much padding may multiply the rows of a group of series. Each group compiles its own refits.
+GROWTH = 2
 
 
 @overload
@@ -91,14 +96,81 @@ def walk_forward(
     data = series.read(y, exog, covariates, labels, names=options.names)
     if is_traced(data.parts):
         raise InputError("`walk_forward` cannot be traced; pass it the whole batch of series.")
-    walk = _Walk(data, min_train, refit_every, window)
-    with progress("Refitting", walk.end - min_train) as report:
-        refitter = walk.run(options, report)
-    return walk.results(refitter)
+    lengths = [part.y.shape[-2] for part in data.parts]
+    if max(lengths) <= min_train:
+        raise InputError(
+            Option("min_train"),
+            f" is {min_train:,}, but ",
+            Option("y"),
+            f" has only {max(lengths):,} rows; lower it, to leave some rows to predict.",
+        )
+    # A group that ends within the training rows has nothing to predict.
+    groups = [sorted(g) for g in series.groups(lengths, GROWTH) if lengths[g[-1]] > min_train]
+    walks = [
+        _Walk(data._replace(parts=[data.parts[n] for n in group]), min_train, refit_every, window)
+        for group in groups
+    ]
+    with progress("Refitting", sum(walk.end - min_train for walk in walks)) as report:
+        refitters, done = _first_fits(walks, groups, data, options), 0
+        for walk, refitter in zip(walks, refitters, strict=True):
+            walk.run(refitter, report, done)
+            done += walk.end - min_train
+    results = [walk.results(refitter) for walk, refitter in zip(walks, refitters, strict=True)]
+    if kept := sum(walk.kept for walk in walks):
+        text = f"{kept:,} of {sum(walk.refits for walk in walks):,} refits collapsed or lost a "
+        text += "regime, so the model before each stayed in use; `fitted_at` shows where."
+        warnings.warn(Message(text), RuntimeWarning, stacklevel=2)
+    if not data.is_list:
+        return results[0][0]
+    found = dict(zip(chain(*groups), chain(*results), strict=True))
+    return [
+        found[number] if number in found else unpredicted(length, like=results[0][0])
+        for number, length in enumerate(lengths)
+    ]
+
+
+def _first_fits(
+    walks: list["_Walk"], groups: list[list[int]], data: Data, options: FitOptions
+) -> list[Refitter]:
+    """One for each walk. Their series are fitted together, so that all get one structure."""
+    if len(groups[0]) == len(data.parts):
+        return [Refitter(walks[0].opening_rows(), options, data.names)]
+    numbers = np.concatenate(groups)
+    order, start = np.argsort(numbers), options.start
+    first = jax.tree.map(lambda *a: np.concatenate(a)[order], *(w.opening_rows() for w in walks))
+    numbers = numbers[order]
+    if start is not None and start.batch_shape:
+        if start.batch_shape != (len(data.parts),):
+            raise InputError(
+                "A batch of starts in ", Option("start"), " needs one for each series."
+            )
+        options = options.changed(start=_members(start, numbers))
+    try:
+        whole = Refitter(first, options, data.names)
+    except InputError as error:  # it counts only the series that it was given
+        parts = (
+            part._replace(series=int(numbers[part.series]))
+            if isinstance(part, Place) and part.series is not None
+            else part
+            for part in error.message.parts
+        )
+        raise type(error)(*parts) from None
+    return [_narrowed(whole, np.searchsorted(numbers, group)) for group in groups]
+
+
+def _narrowed(whole: Refitter, numbers: np.ndarray) -> Refitter:
+    part = copy.copy(whole)
+    part.estimates = jax.tree.map(lambda array: array[numbers], whole.estimates)
+    part.template = _members(whole.template, numbers)
+    return part
+
+
+def _members(batch: HMM, numbers: np.ndarray) -> HMM:
+    return jax.tree.map(lambda a: np.asarray(a)[numbers] if eqx.is_array(a) else a, batch)
 
 
 class _Walk:
-    """The rows of all series, and their estimates so far."""
+    """The rows of some series of like length, and their estimates so far."""
 
     def __init__(self, data: Data, min_train: int, refit_every: int, window: int | None) -> None:
         self.data, self.first = data, min_train
@@ -106,13 +178,7 @@ class _Walk:
         self.single = not data.is_list and data.parts[0].y.ndim == 2
         self.end = int(self.lengths.max())
         self.window, self.step = min(window or self.end, self.end), min(refit_every, self.end)
-        if self.end <= min_train:
-            raise InputError(
-                Option("min_train"),
-                f" is {min_train:,}, but ",
-                Option("y"),
-                f" has only {self.end:,} rows; lower it, to leave some rows to predict.",
-            )
+        self.opening = min(self.first, self.window)
         self.log_predictive = np.zeros(self.rows.y.shape[:2], float_dtype())
         self.fitted_at = np.full(self.rows.y.shape[:2], -1, np.int32)
         self.status = np.zeros(len(self.lengths), np.int32)
@@ -131,14 +197,19 @@ class _Walk:
         lengths = np.full(len(live), stop - start, np.int32)
         return Span(rows._replace(exog=exog, covariates=covariates), lengths)
 
-    def run(self, options: FitOptions, report: Callable[[int], None]) -> Refitter:
-        opening = min(self.first, self.window)
+    def recent(self, now: int, live: np.ndarray) -> Span:
+        """The rows before `now`, as many as the first fit has."""
+        size = series.bucket(self.opening, series.FIT_REPEATS)
+        return self.training(now - self.opening, now, size, live)
+
+    def opening_rows(self) -> Span:
+        return self.recent(self.first, self.lengths > self.first)
+
+    def run(self, refitter: Refitter, report: Callable[[int], None], done: int) -> None:
+        """Predict every row after the first fit's. `report` counts them on from `done`."""
         # One size for every window, so that each program compiles once; two, if there is much work.
         size = series.bucket(min(self.window, self.end - 1), series.FIT_REPEATS)
         half = size // 2 if size * len(self.lengths) > MANY_ROWS else 0
-        small = series.bucket(opening, series.FIT_REPEATS)
-        first = self.training(self.first - opening, self.first, small, self.lengths > self.first)
-        refitter = Refitter(first, options, self.data.names)
         sizes = refitter.plan.sizes
         if self.single:
             support = None if sizes.log_table else refitter.template.member(0).emission.support
@@ -147,21 +218,19 @@ class _Walk:
         fitted_at, searched_at = np.full((2, len(self.lengths)), self.first)
         replaced = refitter.usable
         for now in range(self.first, self.end, self.step):
-            report(now - self.first)
+            report(done + now - self.first)
             start, live = max(0, now - self.window), (self.lengths > now) & (self.status == 0)
             training = self.training(start, now, half if now - start <= half else size, live)
             if now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
                 poor = ~replaced | (refitter.estimates.grade >= degeneracy.THIN)
-                wait = np.where(poor, opening // 4, np.minimum(searched_at, self.window))
+                wait = np.where(poor, self.opening // 4, np.minimum(searched_at, self.window))
                 searching = live & (now - searched_at >= wait) & refitter.may_search
-                recent = self.training(now - opening, now, small, searching)
-                replaced = refitter.refit(training, recent, searching)
+                replaced = refitter.refit(training, self.recent(now, searching), searching)
                 fitted_at[replaced], searched_at[searching] = now, now
                 self.refits += int(live.sum())
                 self.kept += int(np.sum(live & ~replaced & refitter.usable))
             self._predict(refitter, training, now, live & refitter.usable, fitted_at)
-        return refitter
 
     def _predict(
         self, refitter: Refitter, training: Span, now: int, live: np.ndarray, fitted_at: np.ndarray
@@ -189,7 +258,8 @@ class _Walk:
         row = now - rows + int(np.argmin(np.isfinite(terms)))
         raise InputError(checks.explain(status, self.data.place(None, row)))
 
-    def results(self, refitter: Refitter) -> Backtest | list[Backtest]:
+    def results(self, refitter: Refitter) -> list[Backtest]:
+        """One for each part of the data: a series of a list, or the whole batch."""
         never = (self.fitted_at < 0).all(1) & (self.status == 0)
         if self.single and never[0]:
             raise InputError(
@@ -198,10 +268,6 @@ class _Walk:
                 f" can support {self.probs.shape[-1]} regimes: every fit collapsed or had too few "
                 "rows. A fit of the same rows says more.",
             )
-        if self.kept:
-            text = f"{self.kept:,} of {self.refits:,} refits collapsed or lost a regime, so the "
-            text += "model before each stayed in use; `fitted_at` shows where."
-            warnings.warn(Message(text), RuntimeWarning, stacklevel=3)
         status = np.where(never, Status.UNDEFINED, self.status).astype(np.int32)
         failed = status != 0
         self.probs[failed], self.log_predictive[failed], self.fitted_at[failed] = np.nan, np.nan, -1
@@ -224,7 +290,7 @@ class _Walk:
             each = enumerate(self.lengths)
             return [backtest(lambda a, i=i: a[i], lambda a: a, length) for i, length in each]
         batch = self.data.parts[0].y.shape[:-2]
-        return backtest(lambda a: a.reshape(batch + a.shape[1:]), jax.device_put, self.end)
+        return [backtest(lambda a: a.reshape(batch + a.shape[1:]), jax.device_put, self.end)]
 
 
 def _blanked(array: np.ndarray, series: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """Every walk here pads to 256 rows and has three series or one, so that few graphs compile."""
 
 import logging
+import tracemalloc
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
 import jaxhmm as jh
+from jaxhmm.evaluation.backtest.refits import Refitter
+from jaxhmm.inputs import series
 
 ROWS, FIRST, STEP = 250, 100, 30
 REGIMES = np.arange(ROWS) // 20 % 2
@@ -192,3 +195,75 @@ def test_the_family_of_the_first_rows_outlasts_a_stretch_of_zeros():
     assert np.isfinite(found.log_predictive).all() and np.all(found.log_predictive[FIRST:] < 0)
     assert len({jax.tree.structure(model) for model in found.models}) == 1
     assert found.forecast.to_frame().shape[0] == ROWS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_starts", [False, True])
+def test_series_in_groups_of_like_length_get_what_separate_calls_give(monkeypatch, own_starts):
+    monkeypatch.setattr(series, "groups", lambda *_: [[0, 4], [3, 1], [2]])
+    y = [SERIES[1, :40], SERIES[0, :200], SERIES[1], SERIES[2, :171], SERIES[1, :50]]
+    starts, start = [None] * 5, None
+    if own_starts:  # only series 1 and 2 are numbered from the highest level
+        flipped = START.replace(emission=jh.Gaussian([0.0, 2.0], sd=[1.0, 1.0]))
+        starts = [flipped, START, START, flipped, flipped]
+        start = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
+    found = walk(y, start=start)
+    monkeypatch.undo()
+    for number in (1, 2, 3):
+        alone = walk(y[number], start=starts[number])
+        assert_allclose(found[number].probs, alone.probs, atol=1e-5)
+        assert_allclose(found[number].forecast.mean, alone.forecast.mean, atol=1e-5)
+        assert_array_equal(found[number].fitted_at, alone.fitted_at)
+        assert len(found[number].models) == len(alone.models)
+    for number, length in ((0, 40), (4, 50)):
+        short = found[number]
+        assert short.status == jh.Status.UNDEFINED and short.models == []
+        assert_array_equal(short.probs, np.full((length, 2), np.nan))
+        assert_array_equal(short.fitted_at, np.full(length, -1))
+        assert_array_equal(short.forecast.quantiles(0.05), np.full((length, 1), np.nan))
+
+
+def test_a_refusal_names_the_series_by_its_place_in_the_list():
+    y = [np.ones(40)] * 9 + [np.ones(9000), np.full(9000, 2.0)]
+    y[10][7] = -1
+    with pytest.raises(jh.InputError, match="series 10") as refusal:
+        walk(y, family="poisson")
+    assert (refusal.value.series, refusal.value.row) == (10, 7)
+    with pytest.raises(jh.InputError, match="one for each series"):
+        walk(y, start=jax.tree.map(lambda leaf: np.stack([leaf] * 2), START))
+
+
+@pytest.mark.slow
+def test_groups_of_other_lengths_share_the_family_that_all_their_first_rows_imply():
+    flags = (SERIES[1] > 1.25).astype(float)  # by themselves, they would be Bernoulli
+    found = jh.walk_forward([flags] * 4 + [np.resize(SERIES[2], (9000, 1))], FIRST, 5000, FIRST)
+    assert {type(each.models[0].emission) for each in found} == {jh.Gaussian}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "min_train"),
+    [
+        ([50] * 2000 + [50_000], 500),
+        ([50] * 2000 + [50_000], 30),
+        ([50] * 2000 + [50_000], 40_000),
+        ([int(50_000 / rank) + 40 for rank in range(1, 1000)], 100),
+    ],
+)
+def test_memory_is_in_proportion_to_the_rows(monkeypatch, lengths, min_train):
+    class Stopped(Exception):
+        pass
+
+    def stop(*_):
+        raise Stopped
+
+    # By the first fit, every series has its padded rows and the room for its results.
+    monkeypatch.setattr(Refitter, "__init__", stop)
+    y = [np.zeros(length) for length in lengths]
+    tracemalloc.start()
+    try:
+        with pytest.raises(Stopped):
+            jh.walk_forward(y, min_train)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * sum(lengths)

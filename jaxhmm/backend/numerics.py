@@ -138,6 +138,19 @@ def select(flag: ArrayLike, chosen: Any, other: Any) -> Any:
     return jax.tree.map(partial(jnp.where, flag), chosen, other)
 
 
+def gated(flag: ArrayLike, tree: Any) -> Any:
+    """`tree`, with no derivative unless `flag`: a result that is dropped may have a NaN one."""
+
+    def gate(leaf: Any) -> Any:
+        return jnp.where(flag, leaf, jax.lax.stop_gradient(leaf)) if _is_live(leaf) else leaf
+
+    return jax.tree.map(gate, tree)
+
+
+def _is_live(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and is_float_array(leaf)
+
+
 @jax.custom_batching.custom_vmap
 def _any_in_batch(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
     return jnp.any(flags)

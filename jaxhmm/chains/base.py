@@ -1,7 +1,8 @@
 """What every chain gives, and the stationary distribution of a transition matrix."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,18 @@ from jaxhmm.backend.numerics import is_traced, log_sum_exp
 from jaxhmm.chains.graphs import Graph, Paths, log_add
 from jaxhmm.core.constraints import simplex
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FEWEST_EVENTS, Estimable, FitContext, share_step, shares
-from jaxhmm.core.parameters import check_shape
-from jaxhmm.core.paths import Masks, Parameter
+from jaxhmm.core.estimation import (
+    FEWEST_EVENTS,
+    UNRESTRICTED,
+    Estimator,
+    FitContext,
+    SummaryLine,
+    lines_of,
+    share_step,
+    shares,
+)
+from jaxhmm.core.parameters import Block, check_shape, disinherit
+from jaxhmm.core.paths import Masks, trainable
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
 
@@ -27,12 +37,24 @@ class Transitions(NamedTuple):
     real: Bool[Array, " rows"] | None  # which are not padding
 
 
-class Chain(Estimable):
+class Chain(Block):
     """How the regimes follow one another. Subclass it for a chain of your own.
 
     A subclass declares its parameters, and gives `n_regimes`, `batch_shape`, `log_transitions`,
     `log_initial` and `renumbered`. In a batch of models every leaf has leading axes.
+
+    A subclass of a built-in chain that replaces `log_transitions` or `log_initial` inherits nothing
+    that was derived from the old one.
     """
+
+    by_matrix: ClassVar[bool] = False
+    """Whether its fields `transition` and `initial` say all, so that engines may read them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        disinherit(cls, Chain, ("log_transitions", "log_initial"), ("by_matrix", "estimator"))
+        derived = "stationary", "expected_durations", "at", "long_run"
+        disinherit(cls, Chain, ["log_transitions"], derived)
 
     @property
     @abc.abstractmethod
@@ -78,71 +100,6 @@ class Chain(Estimable):
             order: New regime k is old regime `order[k]`.
         """
 
-    def log_terms(self, data: Transitions) -> Float[Array, "states regimes rows"]:
-        return self.log_transitions(data.covariates)
-
-    def imaginary_weights(self, data: Transitions, context: FitContext) -> Array:
-        possible = jax.lax.stop_gradient(self.log_terms(data)) > -jnp.inf
-        width = len(possible) // self.n_regimes
-        stays = np.repeat(np.eye(self.n_regimes), width, 0)[..., None]
-        each = context.strength / possible.sum(1, keepdims=True) + context.stickiness * stays
-        share = 1.0 if data.real is None else data.real / jnp.maximum(data.real.sum(), 1)
-        return jnp.where(possible, each * share / width, 0).astype(float)
-
-    def start(self, transition: Float[Array, "regimes regimes"], context: FitContext) -> Self:
-        """A chain of this structure that behaves about as a Markov chain does.
-
-        Args:
-            transition: A (K, K) transition matrix.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return self
-
-    def with_first(self, counts: Float[Array, " regimes"], context: FitContext) -> Self:
-        """The M-step of `initial`, given how many series begin in each regime.
-
-        Args:
-            counts: The expected number of series that begin in each regime.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        initial = getattr(self, "initial", None)
-        if initial is None:
-            return self
-        return self.replace(initial=shares(counts, initial, context.is_held("initial", initial)))
-
-    def precondition_first(self, step: Free, gradient: Free, counts: Array) -> Free:
-        """`step`, with its part for `initial`, of which the transitions say nothing.
-
-        Args:
-            step: What `precondition` returned.
-            gradient: In the free coordinates, by path.
-            counts: The expected number of series that begin in each regime.
-        """
-        if "initial" not in gradient:
-            return step
-        initial = self.initial  # type: ignore[attr-defined]
-        return step | {"initial": share_step(gradient["initial"], counts, initial)}
-
-    def runs_off(self) -> Bool[Array, ""]:
-        """Whether these estimates, in standard units, are on their way to infinity."""
-        return jnp.zeros((), bool)
-
-    def can_centre(self, context: FitContext) -> bool:
-        """Whether `rescaled` keeps what is held when the covariates are centred.
-
-        Args:
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return False
-
-    def rescaled(self, covariates: Units) -> Self | None:
-        """This chain for covariates in other units; `None` if it must keep the data's own.
-
-        Args:
-            covariates: The units of each covariate.
-        """
-        return None
-
     def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
         """Each regime's long-run share and expected duration, at constant covariates.
 
@@ -153,22 +110,83 @@ class Chain(Estimable):
             return None
         return self.stationary, self.expected_durations  # type: ignore[attr-defined]
 
-    def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        found = super().on_boundary(occupancy)
-        if "initial" in found:  # each series counts once
-            initial = np.asarray(self.initial)  # type: ignore[attr-defined]
-            found["initial"] = (initial > 0) & (initial < FEWEST_EVENTS / 10)
-        return found
+    def estimator(self, context: FitContext = UNRESTRICTED) -> "ChainEstimator":
+        """How a fit estimates it: by default from `log_transitions` and `log_initial` alone.
 
-    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        if path == "transition":
-            return f"P(next is {index[0]})"
-        return "P(first row)" if path == "initial" else super().label(path, item, index, names)
+        Args:
+            context: What is held or shared, and the prior.
+        """
+        return ChainEstimator(self, context)
+
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        """The rows of a summary.
+
+        Args:
+            names: The names of the columns.
+        """
+        for path, item in trainable(self).items():
+            for line in lines_of(path, item, self.n_regimes):
+                if path == "transition" and line.entry:
+                    line = line._replace(label=f"P(next is {line.entry[0]})")
+                yield line._replace(label="P(first row)") if path == "initial" else line
 
     def _each(self, function: Any) -> Array:
         for _ in self.batch_shape:
             function = jax.vmap(function)
         return function(self)
+
+
+class ChainEstimator(Estimator):
+    """Its weights are those of the transitions. The first rows have methods of their own."""
+
+    def log_terms(self, data: Transitions) -> Float[Array, "states regimes rows"]:
+        return self.block.log_transitions(data.covariates)
+
+    def imaginary_weights(self, data: Transitions) -> Array:
+        possible = jax.lax.stop_gradient(self.log_terms(data)) > -jnp.inf
+        width = len(possible) // self.block.n_regimes
+        stays = np.repeat(np.eye(self.block.n_regimes), width, 0)[..., None]
+        each = self.context.strength / possible.sum(1, keepdims=True)
+        each = each + self.context.stickiness * stays
+        share = 1.0 if data.real is None else data.real / jnp.maximum(data.real.sum(), 1)
+        return jnp.where(possible, each * share / width, 0).astype(float)
+
+    def start(self, transition: Float[Array, "regimes regimes"]) -> Any:
+        """A chain of this structure that behaves about as a Markov chain does."""
+        return self.block
+
+    def with_first(self, counts: Float[Array, " regimes"]) -> Any:
+        """The M-step of `initial`, given how many series begin in each regime."""
+        if (initial := getattr(self.block, "initial", None)) is None:
+            return self.block
+        held = self.context.is_held("initial", initial)
+        return self.block.replace(initial=shares(counts, initial, held))
+
+    def precondition_first(self, step: Free, gradient: Free, counts: Array) -> Free:
+        """`step`, with its part for `initial`, of which the transitions say nothing."""
+        if "initial" not in gradient:
+            return step
+        initial = self.block.initial
+        return step | {"initial": share_step(gradient["initial"], counts, initial)}
+
+    def runs_off(self) -> Bool[Array, ""]:
+        """Whether these estimates, in standard units, are on their way to infinity."""
+        return jnp.zeros((), bool)
+
+    def can_centre(self) -> bool:
+        """Whether `rescaled` keeps what is held when the covariates are centred."""
+        return False
+
+    def rescaled(self, covariates: Units) -> Any:
+        """This chain for covariates in other units; `None` if it must keep the data's own."""
+        return None
+
+    def on_boundary(self, occupancy: np.ndarray) -> Masks:
+        found = super().on_boundary(occupancy)
+        if "initial" in found:  # each series counts once
+            initial = np.asarray(self.block.initial)
+            found["initial"] = (initial > 0) & (initial < FEWEST_EVENTS / 10)
+        return found
 
 
 def reachable(linked: Bool[np.ndarray, "... regimes regimes"]) -> np.ndarray:

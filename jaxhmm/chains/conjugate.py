@@ -28,7 +28,7 @@ class DirichletTransitions(Conjugate):
 
     def prior(self, data: Transitions) -> Array:
         chain, context = self.block, self.context
-        rows = with_vague(chain.imaginary_weights(data, context)[..., 0], chain.transition > 0)
+        rows = with_vague(self.imaginary_weights(data)[..., 0], chain.transition > 0)
         if chain.initial is None:
             return rows
         possible = chain.initial > 0

@@ -1,6 +1,7 @@
 """Transitions that are driven by covariates (Filardo 1994)."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,13 +10,26 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxhmm.backend.numerics import einsum, is_traced, log_sum_exp, matmul, safe_log, to_float_array
-from jaxhmm.chains.base import Chain, Transitions, check_transition, log_stationary, permuted
+from jaxhmm.chains.base import (
+    Chain,
+    ChainEstimator,
+    Transitions,
+    check_transition,
+    log_stationary,
+    permuted,
+)
 from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.constraints import log_odds, simplex
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext, column_name, solve_information
+from jaxhmm.core.estimation import (
+    UNRESTRICTED,
+    FitContext,
+    SummaryLine,
+    column_name,
+    solve_information,
+)
 from jaxhmm.core.parameters import assemble, check_shape, parameter
-from jaxhmm.core.paths import Masks, Parameter
+from jaxhmm.core.paths import Masks
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
@@ -111,24 +125,45 @@ class CovariateChain(Chain):
             initial=permuted(self.initial, order),
         )
 
+    def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
+        assert covariates is not None
+        return self.at(covariates).long_run(None)
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> ChainEstimator:
+        return _Estimator(self, context)
+
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        for line in super().summary_lines(names):
+            if line.path in ("intercept", "effects"):
+                regime, *column = line.entry
+                of = "".join(
+                    f"{column_name(names.covariate_columns, 'covariate', c)} on " for c in column
+                )
+                line = line._replace(label=f"{of}log-odds of next {regime}")
+            yield line
+
+
+class _Estimator(ChainEstimator):
+    block: CovariateChain
+
     def reference_entries(self) -> Masks:
-        staying = np.eye(self.n_regimes, dtype=bool)
-        effects = np.broadcast_to(staying[..., None], self.effects.shape)
+        staying = np.eye(self.block.n_regimes, dtype=bool)
+        effects = np.broadcast_to(staying[..., None], self.block.effects.shape)
         return {"intercept": staying, "effects": effects}
 
     @property
     def uses_em(self) -> bool:
         return True
 
-    def start(self, transition: Array, context: FitContext) -> Self:
+    def start(self, transition: Array) -> CovariateChain:
         odds = jnp.log(transition / transition.diagonal()[:, None])
-        return self.replace(intercept=odds, effects=0 * self.effects)
+        return self.block.replace(intercept=odds, effects=0 * self.block.effects)
 
-    def statistics(self, data: Transitions, weights: Array, context: FitContext) -> _TransitionSums:
-        weights = super().statistics(data, weights, context).weights
+    def statistics(self, data: Transitions, weights: Array) -> _TransitionSums:
+        weights = self.with_prior(data, weights).weights
         assert data.covariates is not None
         inputs = jnp.concatenate([jnp.ones_like(data.covariates[:1]), data.covariates])
-        probs = jnp.exp(self.log_transitions(data.covariates))
+        probs = jnp.exp(self.block.log_transitions(data.covariates))
         visits = weights.sum(1, keepdims=True)
         score = einsum("ijt,ct->ijc", weights - visits * probs, inputs)
         # Each destination by itself. The mean of seen and expected keeps a step short.
@@ -137,52 +172,44 @@ class CovariateChain(Chain):
         return _TransitionSums(score, information, visits.sum((1, 2)))
 
     def expected(self, statistics: _TransitionSums) -> Array:
-        intercept = jnp.where(self.intercept > -jnp.inf, self.intercept, 0)
-        return jnp.sum(statistics.score * _joined(intercept, self.effects))
+        block = self.block
+        intercept = jnp.where(block.intercept > -jnp.inf, block.intercept, 0)
+        return jnp.sum(statistics.score * _joined(intercept, block.effects))
 
-    def precondition(
-        self, statistics: _TransitionSums, gradient: Free, context: FitContext
-    ) -> Free:
+    def precondition(self, statistics: _TransitionSums, gradient: Free) -> Free:
         slope = _joined(gradient["intercept"], gradient["effects"])
-        held = (context.is_held(name, getattr(self, name)) for name in ("intercept", "effects"))
+        held = (
+            self.context.is_held(name, getattr(self.block, name))
+            for name in ("intercept", "effects")
+        )
         free = ~_joined(*held)
         matrix = statistics.information * (free[..., None] & free[..., None, :])
         matrix += 1e-6 * jnp.eye(slope.shape[-1])
         step = solve_information(matrix, (slope * free)[..., None], statistics.visits)[..., 0]
         return gradient | {"intercept": step[..., 0], "effects": step[..., 1:]}
 
-    def maximise(self, statistics: _TransitionSums, context: FitContext) -> Self:
+    def maximise(self, statistics: _TransitionSums) -> CovariateChain:
+        block = self.block
         score = {"intercept": statistics.score[..., 0], "effects": statistics.score[..., 1:]}
-        step = self.precondition(statistics, score, context)
+        step = self.precondition(statistics, score)
         size = jnp.abs(step["intercept"]) + jnp.abs(step["effects"]).sum(-1)
         shrink = LONGEST_STEP / jnp.maximum(size, LONGEST_STEP)
-        return self.replace(
-            intercept=self.intercept + shrink * step["intercept"],
-            effects=self.effects + shrink[..., None] * step["effects"],
+        return block.replace(
+            intercept=block.intercept + shrink * step["intercept"],
+            effects=block.effects + shrink[..., None] * step["effects"],
         )
 
     def runs_off(self) -> Array:
-        return jnp.abs(self.effects).max() > SEPARATED
+        return jnp.abs(self.block.effects).max() > SEPARATED
 
-    def can_centre(self, context: FitContext) -> bool:
-        held = context.is_held("intercept", self.intercept)
-        return not (held & ~context.is_held("effects", self.effects).all(-1)).any()
+    def can_centre(self) -> bool:
+        held = self.context.is_held("intercept", self.block.intercept)
+        return not (held & ~self.context.is_held("effects", self.block.effects).all(-1)).any()
 
-    def rescaled(self, covariates: Units) -> Self:
-        intercept = self.intercept + matmul(self.effects, covariates.centre)
-        return self.replace(intercept=intercept, effects=self.effects * covariates.scale)
-
-    def long_run(self, covariates: Array | None) -> tuple[Array, Array] | None:
-        assert covariates is not None
-        return self.at(covariates).long_run(None)
-
-    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        if path == "intercept":
-            return f"log-odds of next {index[0]}"
-        if path == "effects":
-            covariate = column_name(names.covariate_columns, "covariate", index[1])
-            return f"{covariate} on log-odds of next {index[0]}"
-        return super().label(path, item, index, names)
+    def rescaled(self, covariates: Units) -> CovariateChain:
+        block = self.block
+        intercept = block.intercept + matmul(block.effects, covariates.centre)
+        return block.replace(intercept=intercept, effects=block.effects * covariates.scale)
 
 
 def _joined(intercept: Any, effects: Any) -> Array:

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
-from jaxhmm.chains.base import Chain, check_transition, log_stationary, permuted
+from jaxhmm.chains.base import Chain, ChainEstimator, check_transition, log_stationary, permuted
 from jaxhmm.chains.conjugate import DirichletTransitions
 from jaxhmm.core.constraints import simplex
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext, Weighted, share_step, shares
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, Weighted, share_step, shares
 from jaxhmm.core.parameters import parameter
 
 
@@ -28,6 +28,8 @@ class MarkovChain(Chain):
         >>> jh.MarkovChain([[0.75, 0.25], [0.5, 0.5]]).expected_durations
         Array([4., 2.], dtype=float32)
     """
+
+    by_matrix = True
 
     transition: Any = parameter(simplex)
     initial: Any = parameter(simplex, default=None)
@@ -58,31 +60,38 @@ class MarkovChain(Chain):
         return safe_log(self.transition)[..., None]
 
     def log_initial(self, covariates: Array | None) -> Array:
-        if self.initial is None:
+        if self.initial is not None:
+            return safe_log(self.initial)
+        if self.by_matrix:
             return _log_stationary_of(self.transition)
-        return safe_log(self.initial)
+        first = None if covariates is None else covariates[:, None]
+        return log_stationary(self.log_transitions(first)[..., 0])
 
     def renumbered(self, order: Any) -> Self:
         transition, initial = permuted(self.transition, order, 2), permuted(self.initial, order)
         return self.replace(transition=transition, initial=initial)
 
+    def estimator(self, context: FitContext = UNRESTRICTED) -> ChainEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(ChainEstimator):
     @property
     def uses_em(self) -> bool:
         return True
 
-    def start(self, transition: Array, context: FitContext) -> Self:
-        held = context.is_held("transition", transition)
-        return self.replace(transition=shares(transition, self.transition, held))
+    def start(self, transition: Array) -> MarkovChain:
+        held = self.context.is_held("transition", transition)
+        return self.block.replace(transition=shares(transition, self.block.transition, held))
 
-    def conjugate(self, context: FitContext) -> DirichletTransitions | None:
-        plain = type(self).log_transitions is MarkovChain.log_transitions
-        return DirichletTransitions.of(self, context, "transition", "initial") if plain else None
+    def conjugate(self) -> DirichletTransitions | None:
+        return DirichletTransitions.of(self.block, self.context, "transition", "initial")
 
-    def maximise(self, statistics: Weighted, context: FitContext) -> Self:
-        return self.start(statistics.weights[..., 0], context)
+    def maximise(self, statistics: Weighted) -> MarkovChain:
+        return self.start(statistics.weights[..., 0])
 
-    def precondition(self, statistics: Weighted, gradient: Free, context: FitContext) -> Free:
-        step = share_step(gradient["transition"], statistics.weights[..., 0], self.transition)
+    def precondition(self, statistics: Weighted, gradient: Free) -> Free:
+        step = share_step(gradient["transition"], statistics.weights[..., 0], self.block.transition)
         return gradient | {"transition": step}
 
 

@@ -14,7 +14,7 @@ from jaxhmm.core.paths import trainable
 
 
 class Conjugate(abc.ABC):
-    """A block's distribution given the regimes, which is what its `conjugate` hook returns.
+    """A block's distribution given the regimes, which is what its estimator's `conjugate` returns.
 
     The prior is that of `context`'s imaginary rows, times a vague one that makes it proper.
     `weights` are 1 where a row is in a regime, and otherwise 0.
@@ -29,6 +29,9 @@ class Conjugate(abc.ABC):
         if context.held or context.shared or not trainable(block).keys() <= set(fields):
             return None
         return cls(block, context)
+
+    def imaginary_weights(self, data: Any) -> Array:
+        return self.block.estimator(self.context).imaginary_weights(data)
 
     @abc.abstractmethod
     def prior(self, data: Any) -> PyTree:

@@ -1,6 +1,6 @@
-"""What a fit asks of a chain or an emission. Every hook has a default that needs only the density.
+"""What a fit asks of a chain or an emission: an estimator, whose default needs only the density.
 
-A fit weights each block's rows by the regimes' probabilities. The block sums them up in its
+A fit weights each block's rows by the regimes' probabilities. The estimator sums them up in its
 `statistics`, and from those come EM's M-step (`maximise`), the gradient (`expected`) and the scale
 of a quasi-Newton step (`precondition`). Paths and masks are relative to the block.
 """
@@ -19,7 +19,6 @@ from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum
 from jaxhmm.core.constraints import LOWEST_LOG, simplex
 from jaxhmm.core.coordinates import Free, built, free_of
-from jaxhmm.core.parameters import Block
 from jaxhmm.core.paths import Masks, Parameter, trainable, within
 from jaxhmm.inputs.series import Names
 
@@ -68,6 +67,9 @@ class FitContext(NamedTuple):
         return jnp.where(self.shared[path].reshape(sums.shape), sums.sum(0), sums)
 
 
+UNRESTRICTED = FitContext()
+
+
 class Weighted(NamedTuple):
     """The default statistics: the rows themselves, and their weights."""
 
@@ -85,186 +87,149 @@ class SummaryLine(NamedTuple):
     against: tuple[int, ...] | bool = False
 
 
-class Estimable(Block):
-    """A chain or an emission, as a fit sees it."""
+class Estimator(abc.ABC):
+    """How `block` is estimated in `context`. It is no pytree, and costs nothing to make.
+
+    Its `data` are a `Window` for an emission and `Transitions` for a chain, and its `weights` have
+    the shape of `log_terms`.
+    """
+
+    def __init__(self, block: Any, context: FitContext) -> None:
+        self.block, self.context = block, context
 
     @abc.abstractmethod
     def log_terms(self, data: Any) -> Float[Array, "regimes ... rows"]:
-        """The logs whose weighted sum is this block's part of the expected log-likelihood.
-
-        Args:
-            data: The rows: a `Window` for an emission, `Transitions` for a chain.
-        """
+        """The logs whose weighted sum is the block's part of the expected log-likelihood."""
 
     @abc.abstractmethod
-    def imaginary_weights(self, data: Any, context: FitContext) -> Array:
-        """The prior, as weights on `log_terms`.
+    def imaginary_weights(self, data: Any) -> Array:
+        """The prior, as weights on `log_terms`."""
 
-        Args:
-            data: The rows: a `Window` for an emission, `Transitions` for a chain.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
+    def at(self, block: Any) -> Self:
+        """The same estimator, of a block with other values."""
+        return type(self)(block, self.context)
 
     def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
-        """A statistic that adds up over weighted rows.
-
-        Args:
-            statistic: A function of some rows and their weights.
-            rows: The rows, with their weights.
-        """
+        """A statistic that adds up over weighted rows."""
         return statistic(*rows)
 
     @property
     def uses_em(self) -> bool:
-        """Whether `maximise` moves this block."""
+        """Whether `maximise` moves the block."""
         return False
 
     def reference_entries(self) -> Masks:
         """The entries that are held by construction, since only differences from them count."""
         return {}
 
-    def statistics(self, data: Any, weights: Array, context: FitContext) -> PyTree:
-        """All that the other hooks need to know of weighted rows, and of the prior.
-
-        Args:
-            data: The rows: a `Window` for an emission, `Transitions` for a chain.
-            weights: The weight of each of `log_terms`.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        if context.strength is not None:
-            weights = weights + self.imaginary_weights(data, context)
+    def with_prior(self, data: Any, weights: Array) -> Weighted:
+        """The rows, with the prior's imaginary ones among them."""
+        if self.context.strength is not None:
+            weights = weights + self.imaginary_weights(data)
         return Weighted(data, weights)
 
+    def statistics(self, data: Any, weights: Array) -> PyTree:
+        """All that the other methods need to know of weighted rows, and of the prior."""
+        return self.with_prior(data, weights)
+
     def expected(self, statistics: Any) -> Float[Array, ""]:
-        """The weighted log-density. Only its gradient is used, where `statistics` were taken.
+        """The weighted log-density. Only its gradient is used, where `statistics` were taken."""
+        return self.weighted_sum(*statistics)
 
-        Args:
-            statistics: What `statistics` returned.
-        """
-        return self.weighted_sum(statistics)
-
-    def weighted_sum(self, rows: Weighted) -> Float[Array, ""]:
-        """The sum of `log_terms`, in which a weight of zero cancels even a term of -inf.
-
-        Args:
-            rows: The rows, with their weights.
-        """
+    def weighted_sum(self, data: Any, weights: Array) -> Float[Array, ""]:
+        """The sum of `log_terms`, in which a weight of zero cancels even a term of -inf."""
 
         def part(data: Any, weights: Array) -> Array:
             return jnp.sum(weights * jnp.where(weights > 0, self.log_terms(data), 0))
 
-        return self.sum_over_rows(part, rows)
+        return self.sum_over_rows(part, Weighted(data, weights))
 
-    def log_prior(self, data: Any, context: FitContext) -> Float[Array, ""]:
-        """The log-density of the prior's imaginary rows.
+    def log_prior(self, data: Any) -> Float[Array, ""]:
+        """The log-density of the prior's imaginary rows."""
+        return self.weighted_sum(data, self.imaginary_weights(data))
 
-        Args:
-            data: The rows: a `Window` for an emission, `Transitions` for a chain.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return self.weighted_sum(Weighted(data, self.imaginary_weights(data, context)))
+    def maximise(self, statistics: Any) -> Any:
+        """EM's M-step. It need not be exact: the fit restores what is held, shared or bounded."""
+        return self.block
 
-    def maximise(self, statistics: Any, context: FitContext) -> Self:
-        """EM's M-step. It need not be exact: the fit restores what is held, shared or bounded.
+    def precondition(self, statistics: Any, gradient: Free) -> Free:
+        """`gradient` times roughly the inverse information that known regimes would give."""
+        return scoring_step(self, statistics, gradient)
 
-        Args:
-            statistics: What `statistics` returned.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return self
-
-    def precondition(self, statistics: Any, gradient: Free, context: FitContext) -> Free:
-        """`gradient` times roughly the inverse information that known regimes would give.
-
-        Args:
-            statistics: What `statistics` returned.
-            gradient: In the free coordinates, by path.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return self.scoring_step(statistics, gradient)
-
-    def conjugate(self, context: FitContext) -> "Conjugate | None":
-        """Its distribution given the regimes, if `fit_bayes` can draw from that; else NUTS runs.
-
-        Args:
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
+    def conjugate(self) -> "Conjugate | None":
+        """The block given the regimes, if `fit_bayes` can draw from that; else NUTS runs."""
         return None
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        """The least and the most that the free coordinates may be, by path.
-
-        Args:
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return {path: item.constraint.bounds for path, item in trainable(self).items()}
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        """The least and the most that the free coordinates may be, by path."""
+        found = trainable(self.block)
+        values = {path: item.value for path, item in found.items()}
+        return {
+            path: item.constraint.among(within(values, path[: path.rfind(".") + 1])).bounds
+            for path, item in found.items()
+        }
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        """The estimates that have run to the edge of their set, so have no standard error.
-
-        Args:
-            occupancy: Each regime's expected number of rows.
-        """
+        """The estimates that have run to the edge of their set, so have no standard error."""
         found = {}
-        for path, (value, constraint, *_) in trainable(self).items():
-            if constraint.is_probability and value.shape[:1] == occupancy.shape:
-                probs = np.asarray(value, float)
-                rare = probs if constraint is simplex else np.minimum(probs, 1 - probs)
+        for path, item in trainable(self.block).items():
+            if item.constraint.is_probability and item.by_regime(len(occupancy)):
+                probs = np.asarray(item.value, float)
+                rare = probs if item.constraint is simplex else np.minimum(probs, 1 - probs)
                 found[path] = (rare > 0) & ((rare.T * occupancy).T < FEWEST_EVENTS)
         return found
 
-    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
-        """The rows of a summary.
 
-        Args:
-            names: The names of the columns.
-        """
-        for path, item in trainable(self).items():
-            by_regime = item.value.shape[:1] == (self.n_regimes,)  # type: ignore[attr-defined]
-            for index in np.ndindex(item.value.shape[by_regime:]):
-                yield SummaryLine(self.label(path, item, index, names), path, index)
+def summary_lines(block: Any, names: Names, regimes: int) -> Iterator[SummaryLine]:
+    """The rows of a summary of any block. One that it holds may word its own."""
+    if hasattr(block, "summary_lines"):
+        yield from block.summary_lines(names)
+        return
+    found = trainable(block)
+    worded = jax.tree.flatten_with_path(block, lambda node: hasattr(node, "summary_lines"))[0]
+    for place, node in worded:
+        path = jax.tree_util.keystr(place).removeprefix(".")
+        if path in found:
+            yield from lines_of(path, found[path], regimes)
+        elif hasattr(node, "summary_lines"):
+            inner = (
+                line._replace(path=f"{path}.{line.path}") for line in node.summary_lines(names)
+            )
+            yield from (line for line in inner if line.path in found)
 
-    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        """An entry's name in words.
 
-        Args:
-            path: The parameter's path in this block.
-            item: Its value and declaration.
-            index: The entry, without the regime.
-            names: The names of the columns.
-        """
-        return entry_name(path, index)
+def lines_of(path: str, item: Parameter, regimes: int) -> Iterator[SummaryLine]:
+    """One line for each entry of a regime's parameter, named by its path."""
+    for index in np.ndindex(item.value.shape[item.by_regime(regimes) :]):
+        yield SummaryLine(entry_name(path, index), path, index)
 
-    def scoring_step(self, rows: Weighted, gradient: Free) -> Free:
-        """A step of Berndt, Hall, Hall and Hausman's (1974) method, for each regime by itself.
 
-        Args:
-            rows: The rows, with their weights.
-            gradient: In the free coordinates, by path.
-        """
-        regimes, free = self.n_regimes, free_of(self)  # type: ignore[attr-defined]
-        own = {path: value.shape[:1] == (regimes,) for path, value in free.items()}
-        zero, unravel = ravel_pytree({p: 0 * (a[0] if own[p] else a) for p, a in free.items()})
-        counts = rows.weights.reshape(regimes, -1).sum(1)
-        shares = counts / (counts.sum() + 1e-30)
-        if not 0 < len(zero) <= MOST_SCORES:
-            return {path: slope / (counts.mean() + 1) for path, slope in gradient.items()}
+def scoring_step(estimator: Estimator, rows: Weighted, gradient: Free) -> Free:
+    """A step of Berndt, Hall, Hall and Hausman's (1974) method, for each regime by itself."""
+    block = estimator.block
+    regimes, free = block.n_regimes, free_of(block)
+    own = {path: item.by_regime(regimes) for path, item in trainable(block).items()}
+    zero, unravel = ravel_pytree({p: 0 * (a[0] if own[p] else a) for p, a in free.items()})
+    counts = rows.weights.reshape(regimes, -1).sum(1)
+    shares = counts / (counts.sum() + 1e-30)
+    if not 0 < len(zero) <= MOST_SCORES:
+        return {path: slope / (counts.mean() + 1) for path, slope in gradient.items()}
 
-        def information(data: Any, weights: Array) -> Array:
-            # A regime's terms depend on its own parameters alone, so one tangent serves all.
-            def terms(shift: Array) -> Array:
-                moved = built(self, jax.tree.map(jnp.add, free, unravel(shift)))
-                return jnp.where(weights > 0, moved.log_terms(data), 0).reshape(regimes, -1)
+    def information(data: Any, weights: Array) -> Array:
+        # A regime's terms depend on its own parameters alone, so one tangent serves all.
+        def terms(shift: Array) -> Array:
+            moved = estimator.at(built(block, jax.tree.map(jnp.add, free, unravel(shift))))
+            return jnp.where(weights > 0, moved.log_terms(data), 0).reshape(regimes, -1)
 
-            scores = jax.vmap(lambda v: jax.jvp(terms, (zero,), (v,))[1], out_axes=1)
-            each = scores(jnp.eye(len(zero)))
-            return einsum("kit,kjt->kij", each * weights.reshape(regimes, 1, -1), each)
+        scores = jax.vmap(lambda v: jax.jvp(terms, (zero,), (v,))[1], out_axes=1)
+        each = scores(jnp.eye(len(zero)))
+        return einsum("kit,kjt->kij", each * weights.reshape(regimes, 1, -1), each)
 
-        matrix = self.sum_over_rows(information, rows)
-        slopes = {p: g if own[p] else jnp.multiply.outer(shares, g) for p, g in gradient.items()}
-        flat = jax.vmap(lambda slope: ravel_pytree(slope)[0])(slopes)
-        steps = jax.vmap(unravel)(solve_information(matrix, flat[..., None], counts)[..., 0])
-        return {p: a if own[p] else einsum("k,k...->...", shares, a) for p, a in steps.items()}
+    matrix = estimator.sum_over_rows(information, rows)
+    slopes = {p: g if own[p] else jnp.multiply.outer(shares, g) for p, g in gradient.items()}
+    flat = jax.vmap(lambda slope: ravel_pytree(slope)[0])(slopes)
+    steps = jax.vmap(unravel)(solve_information(matrix, flat[..., None], counts)[..., 0])
+    return {p: a if own[p] else einsum("k,k...->...", shares, a) for p, a in steps.items()}
 
 
 def solve_information(
@@ -303,34 +268,35 @@ def column_name(names: tuple[str, ...] | None, kind: str, number: int) -> str:
     return names[number] if names else f"{kind} {number}"
 
 
-def weighted_estimate(block: Any, guess: Any, rows: Weighted) -> Any:
-    """Maximise each regime's weighted log-density numerically, from `block` or `guess`."""
-    regimes, constraints = block.n_regimes, {p: a.constraint for p, a in trainable(block).items()}
+def weighted_estimate(estimator: Estimator, guess: Any, rows: Weighted) -> Any:
+    """Maximise each regime's weighted log-density numerically, from the block or `guess`."""
+    block, items = estimator.block, trainable(estimator.block)
+    regimes = block.n_regimes
+    apart = all(item.by_regime(regimes) for item in items.values())
 
     def values(free: Free) -> Float[Array, " regimes"]:
         def part(data: Any, weights: Array) -> Array:
-            terms = jnp.where(weights > 0, built(block, free).log_terms(data), 0)
+            terms = jnp.where(weights > 0, estimator.at(built(block, free)).log_terms(data), 0)
             return jnp.sum((weights * terms).reshape(regimes, -1), 1)
 
-        return block.sum_over_rows(part, rows)
+        return estimator.sum_over_rows(part, rows)
 
     def best(candidates: Free) -> tuple[Free, Array]:
         found = jax.lax.map(values, candidates)
         found = jnp.where(jnp.isfinite(found), found, -jnp.inf)
-        chosen, each = found.argmax(0), np.arange(regimes)
-        picked = {
-            path: a[chosen, each] if a.shape[1:2] == (regimes,) else a[0]
-            for path, a in candidates.items()
-        }
+        if not apart:  # a parameter that the regimes share makes them choose together
+            total = found.sum(1)
+            return {p: a[total.argmax()] for p, a in candidates.items()}, total.max() - total[0]
+        picked = {path: a[found.argmax(0), np.arange(regimes)] for path, a in candidates.items()}
         return picked, jnp.sum(found.max(0) - found[0])
 
     def improve(carry: tuple[Free, Array, Array]) -> tuple[Free, Array, Array]:
         free, _, count = carry
         gradient = jax.grad(lambda free: values(free).sum())(free)
         candidates = {}
-        for path, step in built(block, free).scoring_step(rows, gradient).items():
+        for path, step in scoring_step(estimator.at(built(block, free)), rows, gradient).items():
             moves = jnp.nan_to_num(jnp.multiply.outer(STEP_SIZES, step)).astype(step.dtype)
-            limit = LONGEST_LOG_STEP if constraints[path].is_logarithmic else np.inf
+            limit = LONGEST_LOG_STEP if items[path].constraint.is_logarithmic else np.inf
             candidates[path] = free[path] + moves.clip(-limit, limit)
         return *best(candidates), count + 1
 

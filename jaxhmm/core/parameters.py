@@ -1,8 +1,9 @@
 """Blocks, and the fields on which they declare their parameters."""
 
 import dataclasses
+import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self, dataclass_transform, get_args
 
 import equinox as eqx
@@ -119,6 +120,40 @@ class Block(eqx.Module):
             return line
         body = "".join(f"\n{part}," for part in parts).replace("\n", "\n    ")
         return f"{type(self).__name__}({body}\n)"
+
+
+def _definer(kind: type, name: str) -> type:
+    return next((each for each in kind.__mro__ if name in vars(each)), object)
+
+
+def is_users(kind: type, name: str) -> bool:
+    """Whether a class from outside this package gives `kind` its member `name`."""
+    return _definer(kind, name).__module__.partition(".")[0] not in ("jaxhmm", "builtins")
+
+
+def is_newer(kind: type, name: str, other: str) -> bool:
+    """Whether a more derived class gives `kind` its member `name` than gives it `other`."""
+    return kind.__mro__.index(_definer(kind, name)) < kind.__mro__.index(_definer(kind, other))
+
+
+def disinherit(kind: type, base: type, replaced: Iterable[str], derived: Iterable[str]) -> None:
+    """If a user's class has `replaced` a member, drop the built-in ones `derived` from the old one.
+
+    Python does the same to `__hash__` when `__eq__` is replaced. Each reverts to the default in
+    `base` or, if there is none, refuses.
+    """
+    changed = [name for name in replaced if is_users(kind, name)]
+    for name in derived:
+        causes = [each for each in changed if is_newer(kind, each, name)]
+        if causes and not is_users(kind, name) and _definer(kind, name) not in base.__mro__:
+            setattr(kind, name, inspect.getattr_static(base, name, _refusal(name, causes[0])))
+
+
+def _refusal(name: str, cause: str) -> property:
+    def refuse(block: Block) -> None:
+        raise AttributeError(f"{type(block).__name__} replaces `{cause}`, so it has no `{name}`.")
+
+    return property(refuse)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:

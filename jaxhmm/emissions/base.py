@@ -1,10 +1,9 @@
 """The base class of everything that a regime can emit."""
 
-import abc
 import dataclasses
-import enum
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -12,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxhmm.backend.numerics import float_dtype, matmul, total
-from jaxhmm.core.estimation import Estimable, FitContext, Weighted, column_name, weighted_estimate
-from jaxhmm.core.parameters import derived
-from jaxhmm.core.paths import Parameter, trainable, with_parameters
-from jaxhmm.emissions.window import Window, sum_over_rows
-from jaxhmm.inputs.messages import Message
+from jaxhmm.backend.numerics import float_dtype, gated, total
+from jaxhmm.core.estimation import (
+    UNRESTRICTED,
+    FitContext,
+    SummaryLine,
+    column_name,
+    entry_name,
+    lines_of,
+)
+from jaxhmm.core.parameters import Block, derived, disinherit, is_newer, is_users
+from jaxhmm.core.paths import parameters_of, trainable, with_parameters
+from jaxhmm.emissions.estimator import EmissionEstimator
+from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.series import Names, Rows
-from jaxhmm.inputs.units import Units, typical_size
-
-# Noise is at least this share of a channel's typical step from one row to the next.
-QUIETEST = 1e-4
-DEAD_VARIANCE = 1e-6  # in standard units, of a channel that never varies
 
 
 class Support(NamedTuple):
@@ -67,29 +68,28 @@ class Blueprint:
         return np.zeros((*shape, self.n_exog)) if self.n_exog else None
 
 
-class Follows(enum.IntEnum):
-    """Which changes of an input's units an emission can follow."""
+class Traits(NamedTuple):
+    """What the engines and the fits may assume of one emission."""
 
-    NOTHING = 0
-    SCALE = 1
-    CENTRE_AND_SCALE = 2
-
-
-class Collapse(NamedTuple):
-    """The ways in which a regime can owe its likelihood to a few rows."""
-
-    thin: Bool[Array, " regimes"]  # it has too few rows for its parameters
-    narrow: Bool[Array, " regimes"]  # it has a handful that lie far closer together than others'
-    constant: Bool[Array, "regimes channels"]  # its noise is on the floor
+    can_sample: bool
+    smooth: bool  # whether the density is known to have second derivatives in its parameters
+    linear: bool  # whether its `linear()` is its whole distribution
+    light_tails: np.ndarray  # the channels on which one wild value spoils the estimates
+    can_collapse: Any  # those on which a regime could give a repeated value an unbounded density
+    covariances: dict[str, np.ndarray]  # the channels of each full covariance, by its path
+    options: dict[str, Any]  # of `fit_hmm`, whose `template` has this structure
 
 
-class Emission(Estimable):
+class Emission(Block):
     """The distribution of a row given its regime. Subclass it for a family of your own.
 
     A subclass declares its parameters with `parameter`, and gives `log_density`. Set `order`,
     `n_channels` and `n_exog` on it if it has lags, several channels or regressors. `sample` is
     needed only to sample and forecast, `cdf` only for residuals and exact quantiles, and `m_step`
     only to fit by EM.
+
+    A subclass of a built-in family that replaces its density inherits nothing that was derived
+    from the old one: no M-step, gradient, `sample` or `cdf`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxhmm as jh
@@ -104,10 +104,35 @@ class Emission(Estimable):
     takes: ClassVar[frozenset[str]] = frozenset()
     """The options of `fit_hmm` that `template` obeys, such as "order" and "exog"."""
 
+    reads_log_table: ClassVar[bool] = False
+    """Whether `y` holds log-likelihoods rather than values."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, source, derive in _TWINS:
+            if is_newer(cls, source, name):
+                setattr(cls, name, functools.wraps(getattr(Emission, name))(derive(cls)))
+        disinherit(cls, Emission, ("log_density", "log_table"), _FROM_THE_DENSITY)
+        disinherit(cls, Emission, ("cdf", "tails"), ["shortfall"])
+        disinherit(cls, Emission, ["m_step"], ["estimator"])
+
+    def __check_init__(self) -> None:
+        if type(self).log_density is Emission.log_density:
+            raise TypeError(f"{type(self).__name__} is abstract: it must give `log_density`.")
+
     @derived
     def n_regimes(self) -> int:
-        """By default, the length of the first parameter that is not a scalar."""
-        return next(leaf.shape[0] for leaf in jax.tree.leaves(self) if getattr(leaf, "shape", ()))
+        """By default, the length of the first parameter that is neither shared nor a scalar."""
+        for field in dataclasses.fields(self):
+            value = None if field.metadata.get("shared") else getattr(self, field.name)
+            for leaf in jax.tree.leaves(value, _is_emission):
+                if isinstance(leaf, Emission):
+                    return leaf.n_regimes
+                if shape := getattr(leaf, "shape", ()):
+                    return shape[0]
+        raise ValueError(
+            f"No parameter of {type(self).__name__} has an axis of regimes; set its `n_regimes`."
+        )
 
     @derived
     def n_channels(self) -> int:
@@ -130,21 +155,23 @@ class Emission(Estimable):
         return 0
 
     @property
-    def reads_log_table(self) -> bool:
-        """Whether `y` holds log-likelihoods rather than values."""
-        return False
-
-    @property
-    def can_sample(self) -> bool:
-        """Whether it can draw rows."""
-        return type(self).sample is not Emission.sample and not self.reads_log_table
-
-    @property
     def support(self) -> tuple[Support, ...]:
         """The values that each channel can take. Others are refused by name."""
         return (REAL,) * self.n_channels
 
-    @abc.abstractmethod
+    @property
+    def traits(self) -> Traits:
+        """What is known of it. By default, no more than its methods and its support show."""
+        return Traits(
+            can_sample=type(self).sample is not Emission.sample and not self.reads_log_table,
+            smooth=not is_users(type(self), "log_table"),
+            linear=False,
+            light_tails=np.zeros(self.n_channels, bool),
+            can_collapse=np.array([not support.discrete for support in self.support]),
+            covariances={},
+            options={},
+        )
+
     def log_density(
         self,
         y: Float[Array, " channels"],
@@ -160,6 +187,7 @@ class Emission(Estimable):
             lags: The rows before it, newest first.
             exog: Its regressors.
         """
+        raise NotImplementedError
 
     def sample(self, key: Array, regime: Int[Array, ""], lags: Array, exog: Array) -> Array:
         """Draw one row, (D,).
@@ -204,7 +232,9 @@ class Emission(Estimable):
                 return leaf.renumbered(order)
             return leaf[order] if getattr(leaf, "shape", ())[:1] == (len(order),) else leaf
 
-        return jax.tree.map(permute, self, is_leaf=lambda a: a is not self and _is_emission(a))
+        moved = jax.tree.map(permute, self, is_leaf=lambda a: a is not self and _is_emission(a))
+        shared = {path: item.value for path, item in parameters_of(self).items() if item.shared}
+        return with_parameters(moved, shared)
 
     # What the engines use. A family may replace any of it, for speed or for accuracy.
 
@@ -219,22 +249,14 @@ class Emission(Estimable):
         below = self.cdf(y, lags, exog)
         return below, 1 - below
 
-    def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        """Each regime's mean and variance, (regimes, channels), where there are no lags.
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
+        """Each regime's mean and variance, (regimes, channels); with `memory`, each path's.
 
         Args:
-            exog: A row's regressors.
-        """
-        return None
-
-    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
-        """As `moments`, given the lags. With `memory`, there is a row for each path.
-
-        Args:
-            lags: The rows before it, newest first.
+            lags: The rows before this one, newest first.
             exog: Its regressors.
         """
-        return None if self.order else self.moments(exog)
+        return None
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
         """The integral of `cdf` up to `y`, which is E[max(y - row, 0)], if it has a closed form.
@@ -253,21 +275,12 @@ class Emission(Estimable):
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         """The log-density of what is observed in each row; 0 where nothing is.
 
+        A family gives either this or `log_density`, and the other follows.
+
         Args:
             window: The rows, with their lags and regressors.
         """
-        table = jax.vmap(self.log_density, -1, -1)(window.y, window.lags, window.exog)
-        shape, regimes, channels = table.shape[:-1], self.n_regimes, len(window.y)
-        if shape == (regimes, channels):
-            return sum_observed(table, window)
-        if shape != (regimes,):
-            raise ValueError(
-                f"`log_density` of {type(self).__name__} returned shape {shape}, but must return "
-                f"({regimes},) or ({regimes}, {channels}); check `n_regimes` and `n_channels`."
-            )
-        # A joint density cannot leave a channel out, so such a row is reported, not guessed.
-        partial_row = jnp.where(window.usable, jnp.nan, 0)
-        return jnp.where(total(window.observed, jnp.logical_and), table, partial_row)
+        raise NotImplementedError
 
     def prepared(self) -> PyTree:
         """A pytree with this `log_table`, and with the work that no row affects already done."""
@@ -282,7 +295,7 @@ class Emission(Estimable):
         return jnp.zeros_like(self.blank_history())
 
     def window(self, rows: Rows, history: Float[Array, "order channels"]) -> Window:
-        """A whole series, as `log_table` and the hooks of a fit take it.
+        """A whole series, as `log_table` and the estimator take it.
 
         Args:
             rows: One series.
@@ -302,7 +315,7 @@ class Emission(Estimable):
         window = self.window(rows, history)
         return self.log_table(window).T, window.usable
 
-    # What a fit uses, beside the hooks of `Estimable`. Rows that are not usable have no weight.
+    # What a fit uses.
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> "Emission":
@@ -313,188 +326,89 @@ class Emission(Estimable):
         """
         raise NotImplementedError
 
-    def options(self) -> dict[str, Any]:
-        """The options of `fit_hmm` whose `template` has this structure."""
-        return {}
-
-    def log_terms(self, data: Window) -> Float[Array, "regimes rows"]:
-        return self.log_table(data)
-
-    def imaginary_weights(self, data: Window, context: FitContext) -> Array:
-        # The sample's own rows are draws from the one-regime fit.
-        regimes, paths = self.n_regimes, self.n_regimes**self.memory
-        each = context.strength.max() / (paths * jnp.maximum(data.usable.sum(), 1))
-        return jnp.broadcast_to(each * data.usable, (regimes * paths, len(data.usable)))
-
-    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
-        return sum_over_rows(statistic, *rows)
-
-    @property
-    def uses_em(self) -> bool:
-        return type(self).m_step is not Emission.m_step
-
-    @property
-    def is_smooth(self) -> bool:
-        """Whether the density is known to have second derivatives in its parameters."""
-        return False
-
-    @property
-    def light_tails(self) -> np.ndarray:
-        """The channels on which one wild value spoils the estimates."""
-        return np.zeros(self.n_channels, bool)
-
-    @property
-    def can_collapse(self) -> np.ndarray:
-        """The channels on which a regime could give a repeated value an unbounded density."""
-        return np.array([not support.discrete for support in self.support])
-
-    def maximise(self, statistics: Any, context: FitContext) -> Self:
-        return self.m_step(*statistics)
-
-    def start(
-        self,
-        window: Window,
-        weights: Float[Array, "regimes rows"],
-        draw: Array,
-        context: FitContext,
-    ) -> Self:
-        """Where `maximise` begins, for a first sharing of the rows.
-
-        Args:
-            window: The rows, with their lags and regressors.
-            weights: Each row's share in each regime.
-            draw: A uniform number, which differs from start to start.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        if self.uses_em:
-            return self
-        mean, variance = weighted_moments(window, weights)
-        # A guess from the fields' roles. Each regime keeps it only if it fits better.
-        guess = {
-            path: (mean if item.role == "level" else jnp.sqrt(variance)).reshape(item.value.shape)
-            for path, item in trainable(self).items()
-            if item.role in ("level", "scale")
-            and item.value.shape[:1] == mean.shape[:1]
-            and item.value.size == mean.size
-        }
-        weights = jnp.repeat(weights, self.n_regimes**self.memory, 0)
-        return weighted_estimate(self, with_parameters(self, guess), Weighted(window, weights))
-
-    def noise_limits(
-        self, steps: Float[Array, "rows channels"], resolution: Array, dead: Array
-    ) -> tuple[Array, Array]:
-        """Each channel's least variance, and whether it has no variance of its own at all.
-
-        At the floor of rounded data, a density
-        times the `resolution` is at most 1, as a probability is.
-
-        Args:
-            steps: Differences of neighbouring rows.
-            resolution: Of each channel, if it is rounded; else 0.
-            dead: Whether each channel never varies.
-        """
-        step = typical_size(steps)
-        quietest = QUIETEST * jnp.where(step > 0, jnp.minimum(step, 1), 1)
-        floor = jnp.maximum(quietest**2, resolution**2 / math.tau)
-        return jnp.where(dead, DEAD_VARIANCE, floor), dead
-
-    def collapse(self, occupancy: Float[Array, " regimes"], context: FitContext) -> Collapse:
-        """Which regimes have collapsed, given their expected numbers of rows.
-
-        Args:
-            occupancy: Each regime's expected number of rows.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        thin = occupancy < jnp.minimum(1.5, 0.5 * occupancy.mean())
-        return Collapse(thin, jnp.zeros_like(thin), jnp.zeros((len(thin), self.n_channels), bool))
-
-    def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
-        """For each channel whose estimates have run off, the `strength` that holds them; else 0.
-
-        Args:
-            window: The rows, with their lags and regressors.
-            weights: Each row's share in each regime.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return jnp.zeros(self.n_channels)
-
-    def shortage(self, rows: int, context: FitContext) -> Message | None:
-        """What so many usable rows are too few for, as the end of a sentence; None if enough.
-
-        Args:
-            rows: The number of usable rows.
-            context: What is held or shared, the prior, and the floor of the noise.
-        """
-        return None
-
-    def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        """The changes of units that `rescaled` can follow: of each channel, and of `exog`.
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        """How a fit estimates it: by default from `log_table` and, if it has one, `m_step`.
 
         Args:
             context: What is held or shared, the prior, and the floor of the noise.
         """
-        return np.full(self.n_channels, Follows.NOTHING), Follows.NOTHING
+        return EmissionEstimator(self, context)
 
-    def measured(self, window: Window) -> Bool[Array, "channels rows"]:
-        """The values whose density changes with the units: those that are not on an atom.
-
-        Args:
-            window: The rows, with their lags and regressors.
-        """
-        return window.observed
-
-    def rescaled(self, y: Units, exog: Units) -> Self:
-        """The emission that says of rows in these units what this one says of the rows.
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        """The rows of a summary.
 
         Args:
-            y: The units of each channel.
-            exog: The units of each regressor.
+            names: The names of the columns.
         """
-        return self
-
-    def sort_keys(self) -> tuple[Array, Array, Array] | None:
-        """Each regime's long-run level, its mean and its variance, on the first channel."""
-        found = None if self.order else self.moments(jnp.zeros(self.n_exog))
-        return None if found is None else (found[0][:, 0], found[0][:, 0], found[1][:, 0])
-
-    def storable(self, dtype: np.dtype) -> Self:
-        """This emission, or a batch of them, on the host, in a form that `dtype` can hold.
-
-        Args:
-            dtype: The precision of the fitted model.
-        """
-        return self
-
-    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        wide = self.n_channels > 1 and item.value.shape[1:2] == (self.n_channels,)
-        channel = column_name(names.columns, "channel", index[0]) if wide else ""
-        if item.role == "slope" and len(index) == 1 + wide:
-            return column_name(names.exog_columns, "exog", index[-1]) + f" on {channel}" * wide
-        return super().label(path, item, index[wide:], names) + f" of {channel}" * wide
+        for path, item in trainable(self).items():
+            shape = item.value.shape[item.by_regime(self.n_regimes) :]
+            wide = self.n_channels > 1 and shape[:1] == (self.n_channels,)
+            for line in lines_of(path, item, self.n_regimes):
+                channel = column_name(names.columns, "channel", line.entry[0]) if wide else ""
+                label = entry_name(path, line.entry[wide:]) + f" of {channel}" * wide
+                if item.role == "slope" and len(shape) == 1 + wide:
+                    label = column_name(names.exog_columns, "exog", line.entry[-1])
+                    label += f" on {channel}" * wide
+                yield line._replace(label=label)
 
 
 def _is_emission(node: Any) -> bool:
     return isinstance(node, Emission)
 
 
-class TableEmission(Emission):
-    """An emission written for many rows at once, which is how the built-in ones are fast."""
+# Each of these makes one method from its twin in `kind`, and not in the instance's class. So a
+# subclass may replace either twin, and still call `super()`.
 
-    @abc.abstractmethod
-    def log_table(self, window: Window) -> Float[Array, "regimes rows"]: ...
 
-    def log_density(self, y: Array, lags: Array, exog: Array) -> Float[Array, " regimes"]:
-        return self.log_table(one_row(y, lags, exog))[:, 0]
+def _table_by_density(kind: type[Emission]) -> Callable:
+    def log_table(self: Emission, window: Window) -> Float[Array, "regimes rows"]:
+        # At a filler, a density may have a NaN gradient, which masking its value does not remove.
+        emission, rows = gated(window.usable.any(), self), window.with_real_rows()
+        table = jax.vmap(lambda *row: kind.log_density(emission, *row), -1, -1)(*rows[:3])
+        shape, channels = table.shape[:-1], len(window.y)
+        regimes = self.n_regimes ** (1 + self.memory)
+        if shape == (regimes, channels):
+            return sum_observed(table, window)
+        if shape != (regimes,):
+            raise ValueError(
+                f"`log_density` of {type(self).__name__} returned shape {shape}, but must return "
+                f"({regimes},) or ({regimes}, {channels}); check `n_regimes` and `n_channels`."
+            )
+        # A joint density cannot leave a channel out, so such a row is reported, not guessed.
+        partial_row = jnp.where(window.usable, jnp.nan, 0)
+        return jnp.where(total(window.observed, jnp.logical_and), table, partial_row)
 
-    def cdf(self, y: Array, lags: Array, exog: Array) -> Float[Array, "regimes channels"]:
-        return self.tails(y, lags, exog)[0]
+    return log_table
 
-    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        raise ValueError(f"{type(self).__name__} has no ordered values, so no pseudo-residuals.")
 
-    @property
-    def is_smooth(self) -> bool:
-        return True
+def _density_by_table(kind: type[Emission]) -> Callable:
+    return lambda self, y, lags, exog: kind.log_table(self, one_row(y, lags, exog))[:, 0]
+
+
+def _cdf_by_tails(kind: type[Emission]) -> Callable:
+    return lambda self, y, lags, exog: kind.tails(self, y, lags, exog)[0]
+
+
+def _tails_by_cdf(kind: type[Emission]) -> Callable:
+    return lambda self, y, lags, exog: (below := kind.cdf(self, y, lags, exog), 1 - below)
+
+
+_TWINS = (
+    ("log_table", "log_density", _table_by_density),
+    ("log_density", "log_table", _density_by_table),
+    ("tails", "cdf", _tails_by_cdf),
+    ("cdf", "tails", _cdf_by_tails),
+)
+_FROM_THE_DENSITY = (
+    "prepared",
+    "sample",
+    "cdf",
+    "tails",
+    "shortfall",
+    "moments",
+    "traits",
+    "estimator",
+)
 
 
 def one_row(y: Array, lags: Array, exog: Array) -> Window:
@@ -504,20 +418,6 @@ def one_row(y: Array, lags: Array, exog: Array) -> Window:
 def sum_observed(terms: Float[Array, "regimes channels rows"], window: Window) -> Array:
     """Add up independent channels' log-densities, leaving out the missing."""
     return total(jnp.where(window.observed, terms, 0), axis=1)
-
-
-def weighted_moments(window: Window, weights: Float[Array, "regimes rows"]) -> tuple[Array, Array]:
-    """Each regime's mean and variance of each channel's observed values."""
-    seen = matmul(weights, window.observed.T.astype(weights.dtype)) + 1e-9
-    mean = matmul(weights, jnp.where(window.observed, window.y, 0).T) / seen
-    squares = jnp.where(window.observed, window.y - mean[..., None], 0) ** 2
-    return mean, jnp.sum(weights[:, None] * squares, -1) / seen
-
-
-def centring(context: FitContext, level: str) -> Follows:
-    """Centring an input mixes its slopes with `level`, which must then be free to move."""
-    restricted = level in context.held or level in context.shared
-    return Follows.SCALE if restricted else Follows.CENTRE_AND_SCALE
 
 
 def per_channel(value: Array, regimes: int, channels: int) -> Float[Array, "regimes channels"]:

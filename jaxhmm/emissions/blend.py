@@ -11,13 +11,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxhmm.backend.numerics import is_traced, log_sum_exp, safe_log
 from jaxhmm.core.constraints import positive, simplex
 from jaxhmm.core.parameters import check_shape, parameter
-from jaxhmm.emissions.base import Emission, TableEmission
+from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
 
 
-class Blend(TableEmission):
+class Blend(Emission):
     """A weighted average of what each of `parts` makes of a row.
 
     Part j's evidence is raised to `powers[j]` and turned into regime probabilities, with `shares`
@@ -86,7 +86,7 @@ class Blend(TableEmission):
         return self.replace(parts=parts, laws=laws, shares=self.shares[order])
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        return self.prepared().log_table(window)
+        return Blend.prepared(self).log_table(window)
 
     def prepared(self) -> "_PreparedBlend":
         panel = Panel.of(self.parts + self.laws)

@@ -28,7 +28,7 @@ class GammaRates(Conjugate):
         return events, matmul(weights, window.observed.T.astype(weights.dtype))
 
     def prior(self, data: Window) -> tuple[Array, Array]:
-        events, rows = self._sums(data, self.block.imaginary_weights(data, self.context))
+        events, rows = self._sums(data, self.imaginary_weights(data))
         all_events, all_rows = self._sums(data, jnp.ones_like(data.y[:1]))
         overall = (all_events + VAGUE_EVENTS) / jnp.maximum(all_rows, 1)
         return events + VAGUE_EVENTS, rows + VAGUE_EVENTS / overall
@@ -71,7 +71,7 @@ class DirichletShares(Conjugate):
         return whole.reshape(like.shape)
 
     def prior(self, data: Window) -> Array:
-        counts = self.count(data, self.block.imaginary_weights(data, self.context))
+        counts = self.count(data, self.imaginary_weights(data))
         return with_vague(counts, self._shares(counts) > 0)
 
     def draw(self, key: PRNGKeyArray, prior: Array, data: Window, weights: Array) -> Any:

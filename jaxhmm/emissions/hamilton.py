@@ -11,11 +11,17 @@ from jaxtyping import Array
 from jaxhmm.backend.numerics import einsum
 from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import assemble, check_shape, parameter
-from jaxhmm.emissions.base import Blueprint, weighted_moments
+from jaxhmm.emissions.base import Blueprint, Traits
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+    SortKeys,
+    weighted_moments,
+)
 from jaxhmm.emissions.gaussian import Autoregression, blank_ar, check_ar, check_noise
 from jaxhmm.emissions.linear.emission import LinearEmission, blank_noise
+from jaxhmm.emissions.linear.estimator import LinearEstimator
 from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
@@ -89,36 +95,48 @@ class HamiltonAutoregression(LinearEmission):
         noise = blank_noise(blueprint, blueprint.shape)
         return cls(np.zeros(blueprint.shape), blank_ar(blueprint), **noise)
 
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"form": "hamilton"}
+    @property
+    def traits(self) -> Traits:
+        traits = super().traits
+        return traits._replace(options=traits.options | {"form": "hamilton"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(LinearEstimator):
+    block: HamiltonAutoregression
 
     @property
     def uses_em(self) -> bool:
         return False
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        shared = {path: mask for path, mask in context.shared.items() if path != "mean"}
-        context, lagged = context._replace(held={}, shared=shared), self.uncentred()
-        lagged = lagged.start(window, weights, draw, context)
-        lagged = lagged.maximise(lagged.statistics(window, weights, context), context)
-        mean = weighted_moments(window, weights)[0].reshape(self.mean.shape)
-        noise = {self.noise_field: getattr(lagged, self.noise_field)}
-        return self.replace(mean=mean, ar=lagged.ar, **noise)
+    def start(self, window: Window, weights: Array, draw: Array) -> HamiltonAutoregression:
+        block = self.block
+        shared = {path: mask for path, mask in self.context.shared.items() if path != "mean"}
+        plain = block.uncentred().estimator(self.context._replace(held={}, shared=shared))
+        plain = plain.at(plain.start(window, weights, draw))
+        lagged = plain.maximise(plain.statistics(window, weights))
+        mean = weighted_moments(window, weights)[0].reshape(block.mean.shape)
+        noise = {block.noise_field: getattr(lagged, block.noise_field)}
+        return block.replace(mean=mean, ar=lagged.ar, **noise)
 
-    def precondition(self, statistics: Any, gradient: Free, context: FitContext) -> Free:
+    def precondition(self, statistics: Any, gradient: Free) -> Free:
+        block = self.block
+
         def by_regime(sums: Array) -> Array:
-            return sums.reshape(self.n_regimes, -1, *sums.shape[1:]).sum(1)
+            return sums.reshape(block.n_regimes, -1, *sums.shape[1:]).sum(1)
 
-        sums, lagged = jax.tree.map(by_regime, statistics.sums), self.uncentred()
+        sums = jax.tree.map(by_regime, statistics.sums)
         others = {path: slope for path, slope in gradient.items() if path != "mean"}
-        others["intercept"] = jnp.zeros_like(self.mean)
-        context = context._replace(held={})
-        step = lagged.precondition(statistics._replace(sums=sums), others, context)
+        others["intercept"] = jnp.zeros_like(block.mean)
+        plain = block.uncentred().estimator(self.context._replace(held={}))
+        step = plain.precondition(statistics._replace(sums=sums), others)
         del step["intercept"]
-        variance = self.own_form().noise.scales() ** 2 / (sums.rows[:, None] + 0.5)
-        return step | {"mean": gradient["mean"] * variance.reshape(self.mean.shape)}
+        variance = block.own_form().noise.scales() ** 2 / (sums.rows[:, None] + 0.5)
+        return step | {"mean": gradient["mean"] * variance.reshape(block.mean.shape)}
 
-    def sort_keys(self) -> tuple[Array, Array, Array]:
+    def sort_keys(self) -> SortKeys:
         _, mean, variance = super().sort_keys()
         return mean, mean, variance
 

@@ -1,7 +1,7 @@
 """An emission with an atom: one value that has a probability of its own."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +12,28 @@ from jaxhmm.backend.numerics import is_traced, log_sum_exp, matmul, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import check_shape, parameter
-from jaxhmm.core.paths import Masks, prefixed, within
 from jaxhmm.emissions.base import (
-    Collapse,
+    REAL,
     Emission,
-    Follows,
     Support,
-    TableEmission,
+    Traits,
     per_channel,
     sum_observed,
 )
+from jaxhmm.emissions.composite import Child, Composite, CompositeEstimator
 from jaxhmm.emissions.conjugate import DirichletShares, IndependentParts
 from jaxhmm.emissions.continuous.circular import circular_channels, mixed_moments
-from jaxhmm.emissions.discrete.regression import DiscreteRegression
+from jaxhmm.emissions.discrete.regression import RegressionEstimator
+from jaxhmm.emissions.estimator import EmissionEstimator, Follows, SortKeys, Spread
 from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.window import FILLER, Window
-from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
 
-INNER = "emission."
 # Values this close to an atom are the atom, so that it survives a change of precision or of units.
 NEAR = 2.0**-23
-
-
-class _Counts(NamedTuple):
-    atoms: Float[Array, "regimes channels"]
-    others: Float[Array, "regimes channels"]
-    inner: Any
 
 
 class PreparedAtoms(NamedTuple):
@@ -65,7 +57,16 @@ class PreparedAtoms(NamedTuple):
         return sum_observed(which, window) + self.inner.log_table(rest)
 
 
-class ZeroInflated(TableEmission):
+class _Overlapping(NamedTuple):
+    """Atoms among values that the inner emission gives too."""
+
+    whole: "ZeroInflated"
+
+    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
+        return sum_observed(log_sum_exp(self.whole._sources(window)), window)
+
+
+class ZeroInflated(Composite):
     """Each channel is exactly 0 with probability `zero`, and otherwise follows `emission`.
 
     A count can also be 0 by itself, so its zeros have probability zero + (1 - zero) P(0).
@@ -98,7 +99,8 @@ class ZeroInflated(TableEmission):
         check_shape("zero", self.zero, "a probability for each regime and channel", *shapes)
         check_shape("at", self.at, "one value for each channel", (channels,))
         discrete = np.array([support.discrete for support in self.emission.support])
-        if channels > 1 and discrete.any() and not isinstance(self.emission, DiscreteRegression):
+        by_channel = isinstance(self.emission.estimator(), RegressionEstimator)
+        if channels > 1 and discrete.any() and not by_channel:
             zero = 0 if is_traced(self.zero) else np.asarray(self.zero)
             if discrete.all() or np.any(zero * discrete):
                 raise ValueError(
@@ -114,30 +116,6 @@ class ZeroInflated(TableEmission):
         raise AttributeError(f"'ZeroInflated' object has no attribute {name!r}")
 
     @property
-    def n_regimes(self) -> int:
-        return self.emission.n_regimes
-
-    @property
-    def n_channels(self) -> int:
-        return self.emission.n_channels
-
-    @property
-    def order(self) -> int:
-        return self.emission.order
-
-    @property
-    def n_exog(self) -> int:
-        return self.emission.n_exog
-
-    @property
-    def memory(self) -> int:
-        return self.emission.memory
-
-    @property
-    def can_sample(self) -> bool:
-        return self.emission.can_sample
-
-    @property
     def _zero(self) -> Float[Array, "regimes channels"]:
         return per_channel(self.zero, self.n_regimes, self.n_channels)
 
@@ -150,21 +128,29 @@ class ZeroInflated(TableEmission):
         return jnp.broadcast_to(0.0 if self.at is None else self.at, self.n_channels)
 
     @property
-    def support(self) -> tuple[Support, ...]:
+    def _atoms(self) -> Any:
+        """`_at`, on the host unless it is traced."""
         if is_traced(self.at):
-            return super().support
+            return self.at
+        return np.broadcast_to(
+            np.asarray(0 if self.at is None else self.at, float), self.n_channels
+        )
 
-        def with_atom(inner: Support, at: float) -> Support:
-            if inner.contains(np.float64(at)):
+    @property
+    def support(self) -> tuple[Support, ...]:
+        def with_atom(inner: Support, at: Any) -> Support:
+            if inner.contains is REAL.contains or (not is_traced(at) and inner.contains(at)):
                 return inner
-            return Support(
-                f"{inner.words} or {at:g}",
-                lambda y: inner.contains(y) | _is_near(y, at),
-                inner.discrete,
-            )
+            words = f"{inner.words} or " + ("its atom" if is_traced(at) else f"{at:g}")
+            return Support(words, lambda y: inner.contains(y) | _is_near(y, at), inner.discrete)
 
-        atoms = np.broadcast_to(0 if self.at is None else np.asarray(self.at), self.n_channels)
-        return tuple(map(with_atom, self.emission.support, atoms.tolist()))
+        return tuple(map(with_atom, self.emission.support, self._atoms))
+
+    @property
+    def traits(self) -> Traits:
+        inner, xp = super().traits, jnp if is_traced(self.zero) else np
+        has_atom = xp.asarray(self.zero).reshape(self.n_regimes, -1).any(0)
+        return inner._replace(can_collapse=inner.can_collapse & ~has_atom)
 
     @property
     def _overlaps(self) -> bool:
@@ -181,18 +167,10 @@ class ZeroInflated(TableEmission):
         atoms = jnp.where(_is_near(window.y, self._at[:, None]), safe_log(zero), -jnp.inf)
         return jnp.stack([atoms, safe_log(1 - zero) + terms])
 
-    def prepared(self) -> Self | PreparedAtoms:
+    def _scorer(self) -> Any:
         if self._overlaps:
-            return self
+            return _Overlapping(self)
         return PreparedAtoms(self.emission.prepared(), self._by_path, self._at)
-
-    def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        if self._overlaps:
-            return sum_observed(log_sum_exp(self._sources(window)), window)
-        return self.prepared().log_table(window)
-
-    def measured(self, window: Window) -> Array:
-        return self.emission.measured(self._split(window)[1])
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         atom_key, key = jax.random.split(key)
@@ -214,188 +192,146 @@ class ZeroInflated(TableEmission):
         inner = self.emission.shortfall(y, lags, exog)
         return None if inner is None else self._mixed(jnp.maximum(y - self._at, 0), inner)
 
-    def moments(self, exog: Array) -> tuple[Array, Array] | None:
-        return self._mixed_moments(self.emission.moments(exog))
-
-    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
-        return self._mixed_moments(self.emission.row_moments(lags, exog))
-
-    def _mixed_moments(self, inner: tuple[Array, Array] | None) -> tuple[Array, Array] | None:
-        if inner is None:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
+        if (inner := self.emission.moments(lags, exog)) is None:
             return None
         pairs = (self._by_path, 1 - self._by_path), (self._at, inner[0]), (0.0, inner[1])
         probs, mean, variance = (jnp.stack(jnp.broadcast_arrays(*pair), 1) for pair in pairs)
         return mixed_moments(probs, mean, variance, circular_channels(self))
 
-    def noise(self) -> Array | None:
-        return self.emission.noise()
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return (_OverlapEstimator if self._overlaps else _AtomEstimator)(self, context)
 
-    def first_lags(self) -> Array:
-        return self.emission.first_lags()
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        yield from super().summary_lines(names)
+        for channel, at in enumerate(self._atoms):
+            name = f"{column_name(names.columns, 'channel', channel)} is " * (self.n_channels > 1)
+            yield SummaryLine(f"P({name}exactly {at:g})", "zero", (channel,)[: self.zero.ndim - 1])
 
-    def renumbered(self, order: Any) -> Self:
-        return self.replace(emission=self.emission.renumbered(order), zero=self.zero[order])
 
-    def options(self) -> dict[str, Any]:
-        return self.emission.options()
+class _AtomEstimator(CompositeEstimator):
+    """Beside a density, an atom is missing to the inner emission.
 
-    @property
-    def uses_em(self) -> bool:
-        return self.emission.uses_em
+    Its own statistics, under "zero", are the weights on the atoms and on other values.
+    """
 
-    @property
-    def is_smooth(self) -> bool:
-        return self.emission.is_smooth
+    def _window(self, child: Child, whole: Window) -> Window:
+        return self.block._split(whole)[1]
 
-    @property
-    def light_tails(self) -> np.ndarray:
-        return self.emission.light_tails
+    def _counts(self, window: Window, weights: Array) -> Float[Array, "2 regimes channels"]:
+        atoms, rest = self.block._split(window)
+        each = weights.reshape(self.block.n_regimes, -1, weights.shape[-1]).sum(1)
+        return jnp.stack([matmul(each, a.T.astype(each.dtype)) for a in (atoms, rest.observed)])
 
-    @property
-    def can_collapse(self) -> np.ndarray:
-        has_atom = np.reshape(self.zero, (self.n_regimes, -1)).any(0)
-        return self.emission.can_collapse & ~has_atom
+    def _estimated(self, counts: Array) -> Array:
+        atoms, others = (self.context.pooled("zero", each) for each in counts)
+        share = (atoms + 1e-10 * self.block._zero) / (atoms + others + 1e-10)
+        return share.reshape(self.block.zero.shape)
 
-    def reference_entries(self) -> Masks:
-        return prefixed(self.emission.reference_entries(), INNER)
+    def _log_counts(self, counts: Array) -> Array:
+        shares = jnp.stack([self.block._zero, 1 - self.block._zero])
+        return jnp.sum(counts * jnp.where(counts > 0, safe_log(shares), 0))
 
-    def _counted(self, window: Window, weights: Array) -> tuple[Array, Array, Window, Array]:
-        """The weight on the atoms and on other values, and the inner emission's weighted rows."""
-        if self._overlaps:
-            sources = self._sources(window)
-            shares = jnp.exp(sources - log_sum_exp(sources))
-            atoms, others = jnp.where(window.observed & (shares > 0), shares, 0) * weights[:, None]
-            inner = others if self.n_channels > 1 else others[:, 0]
-            return atoms.sum(-1), others.sum(-1), window, inner
-        return self._apart(window, weights)
-
-    def _apart(self, window: Window, weights: Array) -> tuple[Array, Array, Window, Array]:
-        """`_counted`, if no value on the atom were the inner emission's."""
-        atoms, rest = self._split(window)
-        each = weights.reshape(self.n_regimes, -1, weights.shape[-1]).sum(1)
-        counts = [matmul(each, flags.T.astype(each.dtype)) for flags in (atoms, rest.observed)]
-        return counts[0], counts[1], rest, jnp.where(rest.usable, weights, 0)
-
-    def _estimated(self, atoms: Array, others: Array, context: FitContext) -> Array:
-        atoms, others = (context.pooled("zero", counts) for counts in (atoms, others))
-        share = (atoms + 1e-10 * self._zero) / (atoms + others + 1e-10)
-        return share.reshape(self.zero.shape)
-
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        atoms, others, *rest = self._apart(window, weights)
-        if self._overlaps:
-            atoms, others, rest = atoms / 2, others + atoms / 2, [window, weights]
-        inner = self.emission.start(*rest, draw, context.part(INNER))
+    def _started(self, block: Any, counts: Array) -> Any:
         # Never so near 0 or 1 that EM could not leave.
-        zero = self._estimated(atoms + 0.1 * atoms.mean(0), others + 0.1 * others.mean(0), context)
-        return self.replace(emission=inner, zero=zero)
+        return block.replace(zero=self._estimated(counts + 0.1 * counts.mean(1, keepdims=True)))
 
-    def _imaginary(self, data: Window, context: FitContext) -> tuple[Array, Array]:
-        return self._counted(data, self.imaginary_weights(data, context))[:2]
+    def start(self, window: Window, weights: Array, draw: Array) -> Any:
+        return self._started(super().start(window, weights, draw), self._counts(window, weights))
 
-    def _priors(self, context: FitContext) -> tuple[FitContext, FitContext]:
-        """For discrete values: the prior on the whole, and its part that holds the inner one."""
-        inner = context.strength / (1 + context.strength)
-        whole = context._replace(strength=context.strength - inner)
-        return whole, context._replace(strength=inner).part(INNER)
+    def statistics(self, data: Window, weights: Array) -> dict[str, Any]:
+        counts = self._counts(*self.with_prior(data, weights))
+        return super().statistics(data, weights) | {"zero": counts}
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> _Counts:
-        inner, penalised = context.part(INNER), context.strength is not None
-        if penalised and self._overlaps:
-            whole, inner = self._priors(context)
-            weights = weights + self.imaginary_weights(data, whole)
-        atoms, others, *rest = self._counted(data, weights)
-        if penalised and not self._overlaps:
-            atoms, others = map(jnp.add, (atoms, others), self._imaginary(data, context))
-        return _Counts(atoms, others, self.emission.statistics(*rest, inner))
+    def expected(self, statistics: dict[str, Any]) -> Array:
+        return super().expected(statistics) + self._log_counts(statistics["zero"])
 
-    def _log_counts(self, atoms: Array, others: Array) -> Array:
-        pairs = (atoms, self._zero), (others, 1 - self._zero)
-        return sum(jnp.sum(n * jnp.where(n > 0, safe_log(share), 0)) for n, share in pairs)  # type: ignore[return-value]
+    def log_prior(self, data: Window) -> Array:
+        counts = self._counts(data, self.imaginary_weights(data))
+        return super().log_prior(data) + self._log_counts(counts)
 
-    def expected(self, statistics: _Counts) -> Array:
-        return self._log_counts(*statistics[:2]) + self.emission.expected(statistics.inner)
+    def maximise(self, statistics: dict[str, Any]) -> Any:
+        return super().maximise(statistics).replace(zero=self._estimated(statistics["zero"]))
 
-    def log_prior(self, data: Window, context: FitContext) -> Array:
-        if self._overlaps:
-            whole, rest = self._priors(context)
-            return super().log_prior(data, whole) + self.emission.log_prior(data, rest)
-        inner = self.emission.log_prior(self._split(data)[1], context.part(INNER))
-        return inner + self._log_counts(*self._imaginary(data, context))
-
-    def maximise(self, statistics: _Counts, context: FitContext) -> Self:
-        inner = self.emission.maximise(statistics.inner, context.part(INNER))
-        return self.replace(emission=inner, zero=self._estimated(*statistics[:2], context))
-
-    def precondition(self, statistics: _Counts, gradient: Free, context: FitContext) -> Free:
-        atoms, others, inner = statistics
-        step = self.emission.precondition(inner, within(gradient, INNER), context.part(INNER))
-        rows, zero = atoms + others + 1e-10, self._zero
+    def precondition(self, statistics: dict[str, Any], gradient: Free) -> Free:
+        (atoms, others), zero = statistics["zero"], self.block._zero
+        rows = atoms + others + 1e-10
         information = (rows * zero * (1 - zero) + atoms * others / rows) / 2 + 1e-8
-        own = gradient["zero"] / information.reshape(self.zero.shape)
-        return prefixed(step, INNER) | {"zero": own}
+        own = gradient["zero"] / information.reshape(self.block.zero.shape)
+        return super().precondition(statistics, gradient) | {"zero": own}
 
-    def conjugate(self, context: FitContext) -> Conjugate | None:
+    def conjugate(self) -> Conjugate | None:
         def count(window: Window, weights: Array) -> Array:
-            return jnp.stack(self._apart(window, weights)[:2], -1)
+            return jnp.moveaxis(self._counts(window, weights), 0, -1)
 
-        if self._overlaps:
-            return None
-        own = DirichletShares.counting(self, context, "zero", count), lambda *rows: rows
-        inner = self.emission.conjugate(context.part(INNER)), lambda *rows: self._apart(*rows)[2:]
-        return IndependentParts.joining(self, [own, inner], lambda a, b: a.replace(emission=b))
+        own = DirichletShares.counting(self.block, self.context, "zero", count)
+        parts: list = [(each, lambda *rows: rows) for each in (own, super().conjugate())]
+        return IndependentParts.joining(self.block, parts, lambda a, b: b.replace(zero=a.zero))
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        return super().bounds(context) | prefixed(self.emission.bounds(context.part(INNER)), INNER)
+    def spreads(self) -> list[Spread]:
+        rest = (1 - self.block._zero).max(1, keepdims=True)
+        return [spread._replace(shares=spread.shares * rest) for spread in super().spreads()]
 
-    def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        return super().on_boundary(occupancy) | prefixed(
-            self.emission.on_boundary(occupancy), INNER
-        )
-
-    def noise_limits(self, steps: Array, resolution: Array, dead: Array) -> tuple[Array, Array]:
-        return self.emission.noise_limits(steps, resolution, dead)
-
-    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        rows = occupancy * (1 - self._zero).max(1)
-        thin, narrow, constant = self.emission.collapse(rows, context.part(INNER))
-        # A regime that is always on the atom has no use for the inner emission.
-        used = rows > 0.5
-        return Collapse((thin & used) | (occupancy < 1.5), narrow, constant & used[:, None])
-
-    def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
-        return self.emission.weak_prior(*self._counted(window, weights)[2:], context.part(INNER))
-
-    def shortage(self, rows: int, context: FitContext) -> Message | None:
-        return self.emission.shortage(rows, context.part(INNER))
-
-    def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        y, exog = self.emission.follows(context.part(INNER))
+    def follows(self) -> tuple[np.ndarray, int]:
+        y, exog = super().follows()
         # Centring would round an atom differently from the rows that are on it.
         return np.minimum(y, Follows.SCALE), exog
 
-    def rescaled(self, y: Units, exog: Units) -> Self:
-        at = None if self.at is None else y.of(self.at)
-        return self.replace(emission=self.emission.rescaled(y, exog), at=at)
+    def rescaled(self, y: Units, exog: Units) -> Any:
+        at = self.block.at
+        return super().rescaled(y, exog).replace(at=None if at is None else y.of(at))
 
-    def sort_keys(self) -> tuple[Array, Array, Array] | None:
-        if (inner := self.emission.sort_keys()) is None:
+    def sort_keys(self) -> SortKeys | None:
+        if (inner := super().sort_keys()) is None:
             return None
         # A regime that is seldom anywhere else is at the atom. The others' order ignores it.
-        off, at = self._zero[:, 0] > 0.9, self._at[0]
+        off, at = self.block._zero[:, 0] > 0.9, self.block._at[0]
         level, mean, variance = inner
         return jnp.where(off, at, level), jnp.where(off, at, mean), jnp.where(off, 0, variance)
 
-    def storable(self, dtype: np.dtype) -> Self:
-        return self.replace(emission=self.emission.storable(dtype))
 
-    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
-        for line in self.emission.summary_lines(names):
-            yield line._replace(path=INNER + line.path)
-        atoms = np.broadcast_to(0 if self.at is None else np.asarray(self.at), self.n_channels)
-        for channel, at in enumerate(atoms):
-            name = f"{column_name(names.columns, 'channel', channel)} is " * (len(atoms) > 1)
-            yield SummaryLine(f"P({name}exactly {at:g})", "zero", (channel,)[: self.zero.ndim - 1])
+class _OverlapEstimator(_AtomEstimator):
+    """A discrete value on the atom is shared between it and the inner emission."""
+
+    def _window(self, child: Child, whole: Window) -> Window:
+        return whole
+
+    def _shared(self, window: Window, weights: Array) -> Float[Array, "2 regimes channels rows"]:
+        sources = self.block._sources(window)
+        shares = jnp.exp(sources - log_sum_exp(sources))
+        return jnp.where(window.observed & (shares > 0), shares, 0) * weights[:, None]
+
+    def _inner_weights(self, shared: Array) -> Array:
+        return shared[1] if self.block.n_channels > 1 else shared[1, :, 0]
+
+    def _priors(self) -> tuple[EmissionEstimator, CompositeEstimator]:
+        """With the prior on the whole, and with its part that holds the inner emission."""
+        context, strength = self.context, self.context.strength
+        whole = inner = context
+        if strength is not None:
+            inner = context._replace(strength=strength / (1 + strength))
+            whole = context._replace(strength=strength - inner.strength)
+        return EmissionEstimator(self.block, whole), CompositeEstimator(self.block, inner)
+
+    def start(self, window: Window, weights: Array, draw: Array) -> Any:
+        atoms, others = self._counts(window, weights)
+        inner = CompositeEstimator.start(self, window, weights, draw)
+        return self._started(inner, jnp.stack([atoms / 2, others + atoms / 2]))
+
+    def statistics(self, data: Window, weights: Array) -> dict[str, Any]:
+        whole, inner = self._priors()
+        shared = self._shared(*whole.with_prior(data, weights))
+        return inner.statistics(data, self._inner_weights(shared)) | {"zero": shared.sum(-1)}
+
+    def log_prior(self, data: Window) -> Array:
+        whole, inner = self._priors()
+        return whole.log_prior(data) + inner.log_prior(data)
+
+    def weak_prior(self, window: Window, weights: Array) -> Array:
+        return super().weak_prior(window, self._inner_weights(self._shared(window, weights)))
+
+    def conjugate(self) -> None:
+        return None
 
 
 def _is_near(y: Any, at: Any) -> Any:

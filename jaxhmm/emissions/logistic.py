@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import positive, positive_definite
 from jaxhmm.core.parameters import check_count, check_shape, parameter, static
-from jaxhmm.emissions.base import TableEmission
+from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
@@ -17,7 +17,7 @@ from jaxhmm.inputs.messages import InputError, Option
 STILL = 0.1
 
 
-class Logistic(TableEmission):
+class Logistic(Emission):
     """Each regime's log evidence is `intercept + slopes @ features`. It is no density of `y`.
 
     The features come in groups of one for each channel: the row; its distance from each row of

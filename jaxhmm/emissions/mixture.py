@@ -1,5 +1,6 @@
 """A mixture of Gaussians in each regime."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -10,19 +11,29 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.backend.numerics import log_sum_exp, safe_log
 from jaxhmm.core.constraints import cholesky_factor, positive, positive_definite, simplex
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext, column_name, share_step, shares
+from jaxhmm.core.estimation import (
+    UNRESTRICTED,
+    FitContext,
+    SummaryLine,
+    column_name,
+    share_step,
+    shares,
+)
 from jaxhmm.core.parameters import assemble, check_shape, parameter
-from jaxhmm.core.paths import Parameter
-from jaxhmm.emissions.base import Blueprint, Collapse, TableEmission
+from jaxhmm.emissions.base import Blueprint, Emission, Traits
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+    Spread,
+)
 from jaxhmm.emissions.gaussian import Gaussian, check_one_noise
-from jaxhmm.emissions.linear.emission import blank_noise, storable_noise
+from jaxhmm.emissions.linear.emission import blank_noise
+from jaxhmm.emissions.linear.estimator import storable_noise
 from jaxhmm.emissions.window import Window
-from jaxhmm.inputs.messages import Message
 from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
 
 
-class GaussianMixture(TableEmission):
+class GaussianMixture(Emission):
     """A mixture of M Gaussians in each regime.
 
     Args:
@@ -61,12 +72,6 @@ class GaussianMixture(TableEmission):
         fields = {"mean": self.mean, "sd": self.sd, "cov": self.cov, "root": self.root}
         return assemble(Gaussian, _flat(fields))
 
-    def _nested(self, arrays: Any) -> Any:
-        return jax.tree.map(lambda a: a.reshape(*self.weights.shape, *a.shape[1:]), arrays)
-
-    def _with_components(self, components: Gaussian) -> Self:
-        return self.replace(**self._nested(vars(components)))
-
     def _by_regime(self, values: Array) -> Float[Array, "regimes components _"]:
         return values.reshape(*self.weights.shape, -1)
 
@@ -87,7 +92,7 @@ class GaussianMixture(TableEmission):
         flat = regime * self.weights.shape[1] + component
         return self.components().sample(noise_key, flat, lags, exog)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         form = self.components().linear()
         mean = self._average(form.intercept)
         spread = (self._by_regime(form.intercept) - mean[:, None]) ** 2
@@ -109,85 +114,93 @@ class GaussianMixture(TableEmission):
         shape = parts + blueprint.shape[1:]
         return cls(np.full(parts, 1 / parts[1]), np.zeros(shape), **blank_noise(blueprint, shape))
 
-    def options(self) -> dict[str, Any]:
-        own = {"family": "mixture", "n_components": self.weights.shape[1]}
-        return self.components().options() | own
+    @property
+    def traits(self) -> Traits:
+        traits, own = self.components().traits, {"n_components": self.weights.shape[1]}
+        return traits._replace(linear=False, options=traits.options | own | {"family": "mixture"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        for line in super().summary_lines(names):
+            channels = ", ".join(column_name(names.columns, "channel", d) for d in line.entry[1:])
+            name = "weight" if line.path == "weights" else line.path
+            name += f" of {channels}" * bool(channels)
+            yield line._replace(label=f"{name}, component {line.entry[0]}")
+
+
+class _Estimator(EmissionEstimator):
+    """The components are estimated as the regimes of one `Gaussian`."""
+
+    block: GaussianMixture
+
+    @property
+    def _components(self) -> EmissionEstimator:
+        context = self.context._replace(held=_flat(self.context.held), shared={}, strength=None)
+        return self.block.components().estimator(context)
+
+    def _nested(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda a: a.reshape(*self.block.weights.shape, *a.shape[1:]), arrays)
+
+    def _with_components(self, components: Gaussian) -> GaussianMixture:
+        return self.block.replace(**self._nested(vars(components)))
 
     @property
     def uses_em(self) -> bool:
         return True
 
-    @property
-    def light_tails(self) -> np.ndarray:
-        return np.ones(self.n_channels, bool)
-
-    def _of_components(self, context: FitContext) -> FitContext:
-        return context._replace(held=_flat(context.held), shared={}, strength=None)
-
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+    def start(self, window: Window, weights: Array, draw: Array) -> GaussianMixture:
         # Each regime's one Gaussian, with its components pulled apart in level or in width.
-        count, context = self.weights.shape[1], self._of_components(context)._replace(held={})
-        alike, weights = self.components(), jnp.repeat(weights, count, 0)
-        alike = alike.maximise(alike.statistics(window, weights, context), context)
+        regimes, count = self.block.weights.shape
+        each = self.block.components().estimator(self._components.context._replace(held={}))
+        alike = each.maximise(each.statistics(window, jnp.repeat(weights, count, 0)))
         scales, name = alike.linear().noise.scales(), alike.noise_field
-        ranks = np.tile(np.linspace(-1, 1, count), self.n_regimes)
+        ranks = np.tile(np.linspace(-1, 1, count), regimes)
         mean = alike.mean + (draw * ranks[:, None] * scales).reshape(alike.mean.shape)
         wider = (0.8 * 2 ** (ranks * (1 - draw))) ** (1 + (name == "cov"))
-        noise = {name: (getattr(alike, name).T * wider).T}
-        even = self.replace(weights=jnp.full_like(self.weights, 1 / count))
-        return even._with_components(alike.replace(mean=mean, **noise))
+        apart = alike.replace(mean=mean, **{name: (getattr(alike, name).T * wider).T})
+        even = jnp.full_like(self.block.weights, 1 / count)
+        return self._with_components(apart).replace(weights=even)
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> PyTree:
-        joint, weights = self._log_joint(data), super().statistics(data, weights, context).weights
+    def statistics(self, data: Window, weights: Array) -> PyTree:
+        joint, weights = self.block._log_joint(data), self.with_prior(data, weights).weights
         each = weights[:, None] * jnp.exp(joint - log_sum_exp(joint, 1)[:, None])
-        return self.components().statistics(data, _flat(each), self._of_components(context))
+        return self._components.statistics(data, _flat(each))
 
     def expected(self, statistics: Any) -> Array:
         counts = self._nested(statistics.sums.rows)
-        mixing = jnp.sum(counts * jnp.where(counts > 0, safe_log(self.weights), 0))
-        return mixing + self.components().expected(statistics)
+        mixing = jnp.sum(counts * jnp.where(counts > 0, safe_log(self.block.weights), 0))
+        return mixing + self._components.expected(statistics)
 
-    def maximise(self, statistics: Any, context: FitContext) -> Self:
-        found = self.components().maximise(statistics, self._of_components(context))
-        counts, held = self._nested(statistics.sums.rows), context.is_held("weights", self.weights)
-        return self._with_components(found).replace(weights=shares(counts, self.weights, held))
+    def maximise(self, statistics: Any) -> GaussianMixture:
+        counts, old = self._nested(statistics.sums.rows), self.block.weights
+        weights = shares(counts, old, self.context.is_held("weights", old))
+        return self._with_components(self._components.maximise(statistics)).replace(weights=weights)
 
-    def precondition(self, statistics: Any, gradient: Free, context: FitContext) -> Free:
+    def precondition(self, statistics: Any, gradient: Free) -> Free:
         slopes = _flat({path: slope for path, slope in gradient.items() if path != "weights"})
-        step = self.components().precondition(statistics, slopes, self._of_components(context))
-        counts = self._nested(statistics.sums.rows)
-        mixing = share_step(gradient["weights"], counts, self.weights)
+        step, counts = self._components.precondition(statistics, slopes), statistics.sums.rows
+        mixing = share_step(gradient["weights"], self._nested(counts), self.block.weights)
         return self._nested(step) | {"weights": mixing}
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
         # They are the same for every component, so they broadcast.
-        return super().bounds(context) | self.components().bounds(context)
+        return super().bounds() | self._components.bounds()
 
-    def noise_limits(self, steps: Array, resolution: Array, dead: Array) -> tuple[Array, Array]:
-        return self.components().noise_limits(steps, resolution, dead)
+    def spreads(self) -> list[Spread]:
+        [each] = self._components.spreads()
+        variance = self.block._by_regime(each.variance)  # type: ignore[arg-type]
+        return [each._replace(shares=self.block.weights, variance=variance)]
 
-    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        rows, context = (occupancy[:, None] * self.weights).ravel(), self._of_components(context)
-        _, narrow, constant = self._nested(self.components().collapse(rows, context))
-        used = self._nested(rows > 0.5)[..., None]
-        return Collapse(occupancy < 1.5, narrow.any(1), (constant & used).any(1))
+    def follows(self) -> tuple[np.ndarray, int]:
+        return self._components.follows()
 
-    def shortage(self, rows: int, context: FitContext) -> Message | None:
-        return self.components().shortage(rows, self._of_components(context))
+    def rescaled(self, y: Units, exog: Units) -> GaussianMixture:
+        return self._with_components(self._components.rescaled(y, exog))
 
-    def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        return self.components().follows(context)
-
-    def rescaled(self, y: Units, exog: Units) -> Self:
-        return self._with_components(self.components().rescaled(y, exog))
-
-    def storable(self, dtype: np.dtype) -> Self:
-        return self.replace(**storable_noise(self.cov, dtype))
-
-    def label(self, path: str, item: Parameter, index: tuple[int, ...], names: Names) -> str:
-        channels = ", ".join(column_name(names.columns, "channel", d) for d in index[1:])
-        name = "weight" if path == "weights" else path + f" of {channels}" * bool(channels)
-        return f"{name}, component {index[0]}"
+    def storable(self, dtype: np.dtype) -> GaussianMixture:
+        return self.block.replace(**storable_noise(self.block.cov, dtype))
 
 
 def _flat(arrays: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.emission import LinearEmission, is_linear
 from jaxhmm.emissions.linear.form import Linear, Scorer
 from jaxhmm.emissions.noise import Noise
 from jaxhmm.emissions.window import Window
@@ -34,7 +34,7 @@ class Panel(eqx.Module):
         groups: dict[Any, list[int]] = {}
         for number, member in enumerate(members):
             leaves, structure = jax.tree.flatten(member)
-            if isinstance(member, LinearEmission):
+            if is_linear(member):
                 linear.append(number)
             elif leaves and all(map(eqx.is_array, leaves)):
                 groups.setdefault((structure, *map(np.shape, leaves)), []).append(number)

@@ -5,16 +5,18 @@ from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import total
 from jaxhmm.core.parameters import check_count, static
-from jaxhmm.emissions.base import TableEmission
+from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import Window
 
 
-class Precomputed(TableEmission):
+class Precomputed(Emission):
     """`y` is the (T, K) table of log-likelihoods. It may hold -inf; a row with NaN is missing.
 
     Args:
         n_regimes: K, the number of columns of the table.
     """
+
+    reads_log_table = True
 
     n_regimes: int = static()
 
@@ -24,10 +26,6 @@ class Precomputed(TableEmission):
     @property
     def n_channels(self) -> int:
         return self.n_regimes
-
-    @property
-    def reads_log_table(self) -> bool:
-        return True
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         raise ValueError("`Precomputed` holds only log-likelihoods, so it cannot be sampled.")

@@ -46,6 +46,16 @@ class Window(NamedTuple):
         assert self.gaps is not None
         return jnp.where(self.gaps[0], jnp.nan, self.y), jnp.where(self.gaps[1], jnp.nan, self.lags)
 
+    def with_real_rows(self) -> "Window":
+        """With the values of the fullest row in place of all that are not `observed`."""
+        fullest, usable = jnp.argmax(total(self.observed.astype(jnp.int32))), self.usable
+
+        def filled(array: Array, kept: Array) -> Array:
+            return jnp.where(kept, array, jax.lax.dynamic_slice_in_dim(array, fullest, 1, -1))
+
+        lags, exog = filled(self.lags, usable), filled(self.exog, usable)
+        return self._replace(y=filled(self.y, self.observed), lags=lags, exog=exog)
+
     @classmethod
     def of(cls, rows: Rows, history: Float[Array, "order channels"]) -> "Window":
         """From a series and the rows before it, newest first."""

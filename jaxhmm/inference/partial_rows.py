@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.emission import is_linear
 
 
 class Conditioning(NamedTuple):
@@ -42,10 +42,10 @@ def completed(
     The channels of an emission that is not linear are taken to be independent given the regime.
     """
     known, (key, mixing_key) = ~jnp.isnan(y), jax.random.split(key)
-    if not isinstance(emission, LinearEmission) or len(y) == 1:
+    if not is_linear(emission) or len(y) == 1:
         drawn = emission.sample(key, regime, lags, exog)
         return jnp.where(known, y, jnp.reshape(drawn, y.shape).astype(y.dtype))
-    mean, noise = emission.row_moments(lags, exog)[0][regime], emission.linear().noise
+    mean, noise = emission.moments(lags, exog)[0][regime], emission.linear().noise
     gaussian = noise._replace(dof=None)
     given = Conditioning.of(gaussian.covariance()[regime], y - mean, known)
     draw = gaussian.sample(key, regime)

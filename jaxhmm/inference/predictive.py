@@ -61,9 +61,9 @@ class RegimeMixture(NamedTuple):
         return drawn.reshape(self.n_draws, -1).astype(self.probs.dtype)
 
     def moments(self) -> tuple[Array, Array] | tuple[None, None]:
-        if not self.emission.can_sample:
+        if not self.emission.traits.can_sample:
             return None, None
-        if (each := self.emission.row_moments(self.lags, self.exog)) is None:
+        if (each := self.emission.moments(self.lags, self.exog)) is None:
             return as_draws(self.emission, self.draws()).moments()
         probs = self.probs[:, None]
         variances = jnp.where(probs > 0, each[1], 0)  # which may be infinite
@@ -215,7 +215,7 @@ def each_row(
         most = ACCELERATOR_ROWS if platform.is_accelerator() else CPU_ROWS
         return map_in_batches(one, items, most * ROW_DRAWS // count)
 
-    exact = emission.row_moments(lags[0], exog[0]) is not None and has_cdf(emission, exog[0])
-    if emission.can_sample and (not exact or circular_channels(emission).any()):
+    exact = emission.moments(lags[0], exog[0]) is not None and has_cdf(emission, exog[0])
+    if emission.traits.can_sample and (not exact or circular_channels(emission).any()):
         run = jax.custom_batching.sequential_vmap(run)  # a series' draws take megabytes
     return run(arrays, key, probs, lags, exog, jnp.arange(len(probs)))

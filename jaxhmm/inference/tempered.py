@@ -14,7 +14,7 @@ from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.constraints import fraction
 from jaxhmm.core.engine import Estimate, Length
 from jaxhmm.core.parameters import check_shape, parameter, static
-from jaxhmm.emissions.base import Emission, TableEmission
+from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine, GapBelief
@@ -56,9 +56,9 @@ class TemperedHMM(HMM):
     background: Emission | None = part(trainable=False, default=None)
 
     def __check_init__(self) -> None:
-        if not isinstance(self.chain, MarkovChain) or self.chain.initial is None:
+        if not self.chain.by_matrix or self.chain.initial is None:
             raise InputError(
-                Option("chain"), " must be a MarkovChain with an `initial` to forget into."
+                Option("chain"), " must be a plain MarkovChain with an `initial` to forget into."
             )
         check_shape("forgetting", self.forgetting, "one number", self.batch_shape)
         if self.novelty is not None and not (
@@ -130,7 +130,7 @@ def _with(belief: ExactBelief, novelty: Array) -> NoveltyBelief:
     return NoveltyBelief(**vars(belief), novelty=novelty)
 
 
-class Background(TableEmission):
+class Background(Emission):
     """One regime: an even mixture of `anywhere` and `walks`, which have one lag."""
 
     anywhere: Emission
@@ -154,7 +154,7 @@ class Background(TableEmission):
         return jnp.where(tables[0] == 0, 0, log_sum_exp(tables) - math.log(len(tables)))[None]
 
 
-class Rescaled(TableEmission):
+class Rescaled(Emission):
     """An emission of the standardised channels numbered `live`.
 
     It looks for stuck and extreme values, and so reads one row further back than `inner`.

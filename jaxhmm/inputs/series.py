@@ -58,8 +58,9 @@ class Rows(NamedTuple):
         return (self.labels[..., None] < 0) | (self.labels[..., None] == jnp.arange(n_regimes))
 
 
-BLANK = Rows(y=np.nan, exog=0.0, covariates=0.0, labels=labelling.UNKNOWN)
-"""What padding holds: a row that says nothing."""
+BLANK = Rows(y=np.nan, exog=None, covariates=None, labels=labelling.UNKNOWN)
+"""What padding holds: a row that says nothing. Its regressors and covariates repeat the last real
+ones, since a user's function may be undefined at any others."""
 
 
 class Names(NamedTuple):
@@ -409,6 +410,8 @@ def pad(rows: Rows, length: int) -> Rows:
     def extend(array: Any, blank: Any) -> Any:
         library: Any = np if isinstance(array, np.ndarray) else jnp
         widths = [(0, 0), (0, length - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
+        if blank is None:
+            return library.pad(array, widths, "edge")
         array = array.astype(float) if np.isnan(blank) and array.dtype.kind != "f" else array
         return library.pad(array, widths, constant_values=blank)
 
@@ -428,7 +431,10 @@ def stack(series: Sequence[Rows], length: int, dtype: Any = float) -> tuple[Rows
         shape = (len(arrays), length, *arrays[0].shape[1:])
         batch = np.empty(shape, np.int32 if isinstance(blank, int) else dtype)
         for target, array in zip(batch, arrays, strict=True):
-            target[: len(array)], target[len(array) :] = array, blank
+            target[: len(array)], target[len(array) :] = (
+                array,
+                array[-1] if blank is None else blank,
+            )
         return batch
 
     with np.errstate(over="ignore"):  # the status reports what float32 cannot hold

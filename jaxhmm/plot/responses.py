@@ -53,7 +53,7 @@ def effects(
     """
     model: Any = getattr(fit, "model", fit)
     chain = getattr(model, "chain", None)
-    if not isinstance(chain, CovariateChain):
+    if not (isinstance(chain, CovariateChain) and hasattr(chain, "at")):
         raise InputError("This model has no effects; fit it with ", Option("covariates"), ".")
     if model.batch_shape:
         raise ValueError("A figure shows one fit, but this is a batch; pass `fit[i]`.")

@@ -55,12 +55,15 @@ def test_the_statistics_give_the_gradient_of_the_log_posterior_and_the_m_step_cl
         shares = weights * window.usable
 
         def objective(block):
-            return jnp.sum(shares * block.log_table(window)) + block.log_prior(window, context)
+            return jnp.sum(shares * block.log_table(window)) + block.estimator(context).log_prior(
+                window
+            )
 
-        sums, free = emission.statistics(window, shares, context), free_of(emission)
+        estimator = emission.estimator(context)
+        sums, free = estimator.statistics(window, shares), free_of(emission)
         value, direct = jax.value_and_grad(lambda free: objective(built(emission, free)))(free)
-        gradient = jax.grad(lambda free: built(emission, free).expected(sums))(free)
-        return direct, gradient, objective(emission.maximise(sums, context)) - value
+        gradient = jax.grad(lambda free: built(emission, free).estimator().expected(sums))(free)
+        return direct, gradient, objective(estimator.maximise(sums)) - value
 
     direct, gradient, gain = run(emission)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-7), gradient, direct)
@@ -146,7 +149,7 @@ def test_the_moments_and_shortfalls_of_a_product_are_those_of_its_draws():
         return emission.sample(key, 1, np.zeros((0, emission.n_channels)), exog)
 
     y = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 20_000)))
-    mean, variance = np.asarray(jax.jit(emission.moments)(exog))[:, 1]
+    mean, variance = np.asarray(jax.jit(emission.moments)(emission.first_lags(), exog))[:, 1]
     assert_array_equal(np.abs(y.mean(0) - mean) < 4 * np.sqrt(variance / len(y)), True)
     assert_allclose(y.var(0), variance, rtol=0.1)
     edge = np.round(mean) + 0.25

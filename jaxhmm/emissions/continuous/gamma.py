@@ -1,6 +1,6 @@
 """Positive values, such as step lengths, durations and rainfall."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,21 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import parameter
-from jaxhmm.emissions.base import (
-    POSITIVE,
-    Blueprint,
-    Collapse,
-    Emission,
+from jaxhmm.emissions.base import POSITIVE, Blueprint, Emission, Support, Traits, sum_observed
+from jaxhmm.emissions.continuous.spread import (
+    ByChannel,
+    MeanAndSpread,
+    ResidualEstimator,
+    ResidualSums,
+)
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
     Follows,
-    Support,
-    sum_observed,
+    Spread,
     weighted_moments,
 )
-from jaxhmm.emissions.continuous.spread import ByChannel, MeanAndSpread, ResidualSums
 from jaxhmm.emissions.inflated import ZeroInflated
 from jaxhmm.emissions.linear.restricted import restricted_solve
 from jaxhmm.emissions.special import deviance, stirling
@@ -73,7 +75,7 @@ class Gamma(MeanAndSpread):
         y = self._table(self.mean)[regime] * jax.random.gamma(key, shape) / shape
         return jnp.maximum(y, jnp.finfo(y.dtype).tiny)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return self._table(self.mean), self._table(self.sd) ** 2
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
@@ -95,20 +97,30 @@ class Gamma(MeanAndSpread):
             return plain
         return ZeroInflated(plain, np.broadcast_to(0.1 * zeros, blueprint.shape))
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "gamma"}
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(options={"family": "gamma"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(ResidualEstimator):
+    block: Gamma
 
     def expected(self, statistics: ResidualSums) -> Array:
+        block = self.block
         rows, excess, deviances, anchor = statistics
         # The deviances' sum, to first order in the mean.
-        moved = deviances - excess * jnp.log(self._table(self.mean) / anchor)
-        return jnp.sum(rows * _log_constant(self._shape) - self._shape * moved)
+        moved = deviances - excess * jnp.log(block._table(block.mean) / anchor)
+        return jnp.sum(rows * _log_constant(block._shape) - block._shape * moved)
 
-    def maximise(self, statistics: ResidualSums, context: FitContext) -> Self:
+    def maximise(self, statistics: ResidualSums) -> Gamma:
+        block = self.block
         rows, excess, deviances, anchor = statistics
         # An empty regime stays as it is.
-        rows, deviances = rows + 1e-10, deviances + 1e-10 / (2 * self._shape)
-        change = jnp.where(self._table(context.is_held("mean", self.mean)), 0, excess / rows)
+        rows, deviances = rows + 1e-10, deviances + 1e-10 / (2 * block._shape)
+        change = jnp.where(block._table(self.context.is_held("mean", block.mean)), 0, excess / rows)
         change = jnp.maximum(change, 1e-6 - 1)
         gap = deviances / rows - deviance(1.0, change, jnp.log1p(change))
         gap = jnp.maximum(gap, jnp.finfo(gap.dtype).eps * (deviances / rows) + 1e-15)
@@ -116,39 +128,44 @@ class Gamma(MeanAndSpread):
         shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
         shape *= jax.jvp(_log_constant, (shape,), (jnp.ones_like(shape),))[1] / gap
         mean = anchor * (1 + change)
-        sd = (mean / jnp.sqrt(shape)).reshape(self.sd.shape)
-        return self.replace(mean=mean.reshape(sd.shape), sd=sd)
+        sd = (mean / jnp.sqrt(shape)).reshape(block.sd.shape)
+        return block.replace(mean=mean.reshape(sd.shape), sd=sd)
 
-    def precondition(self, statistics: ResidualSums, gradient: Free, context: FitContext) -> Free:
-        rows, shape = statistics.rows, self._shape
+    def precondition(self, statistics: ResidualSums, gradient: Free) -> Free:
+        block = self.block
+        rows, shape = statistics.rows, block._shape
         # The information of the log mean and that of the log shape are orthogonal.
         own = 2 + 2 / (1 + 2 * shape)
         matrix = jnp.stack([shape + own, -own, -own, own], -1).reshape(*rows.shape, 2, 2)
 
         def both(of: Any, xp: Any = np) -> Any:
-            return xp.stack([self._table(of(name, self.mean)) for name in ("mean", "sd")], -1)
+            return xp.stack([block._table(of(name, block.mean)) for name in ("mean", "sd")], -1)
 
         right = both(lambda name, _: gradient[name], jnp)[..., None]
-        masks = both(context.is_held), both(context.is_shared)
+        masks = both(self.context.is_held), both(self.context.is_shared)
         step = restricted_solve(rows[..., None, None] * matrix, right, rows.max(1), *masks)
-        return {n: step[..., i, 0].reshape(self.sd.shape) for i, n in enumerate(("mean", "sd"))}
+        return {n: step[..., i, 0].reshape(block.sd.shape) for i, n in enumerate(("mean", "sd"))}
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
-        mean = weighted_moments(window, weights)[0].reshape(self.mean.shape)
-        mean = jnp.where(context.is_held("mean", mean), self.mean, jnp.where(mean > 0, mean, 1))
-        return self.replace(mean=mean, sd=mean)
+    def start(self, window: Window, weights: Array, draw: Array) -> Gamma:
+        block = self.block
+        mean = weighted_moments(window, weights)[0].reshape(block.mean.shape)
+        mean = jnp.where(
+            self.context.is_held("mean", mean), block.mean, jnp.where(mean > 0, mean, 1)
+        )
+        return block.replace(mean=mean, sd=mean)
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        return super().bounds(context) | {"sd": (jnp.log(context.floor) / 2, np.inf)}
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        return super().bounds() | {"sd": (jnp.log(self.context.floor) / 2, np.inf)}
 
-    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        return self._collapse(occupancy, self._table(self.sd) ** 2, 1 / self._shape, context)
+    def follows(self) -> tuple[np.ndarray, int]:
+        return np.full(self.block.n_channels, Follows.SCALE), Follows.NOTHING
 
-    def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        return np.full(self.n_channels, Follows.SCALE), Follows.NOTHING
+    def rescaled(self, y: Units, exog: Units) -> Gamma:
+        block = self.block
+        return block.replace(mean=block.mean / y.scale, sd=block.sd / y.scale)
 
-    def rescaled(self, y: Units, exog: Units) -> Self:
-        return self.replace(mean=self.mean / y.scale, sd=self.sd / y.scale)
+    def spreads(self) -> list[Spread]:
+        return self._spreads(self.block._table(self.block.sd) ** 2, 1 / self.block._shape)
 
 
 def _log_constant(shape: Array) -> Array:

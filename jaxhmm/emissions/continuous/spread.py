@@ -1,15 +1,18 @@
 """What families share whose channels each have a mean and one parameter of spread."""
 
-import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.parameters import check_shape
-from jaxhmm.emissions.base import Collapse, TableEmission
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+    Spread,
+)
 from jaxhmm.emissions.window import Window, sum_over_rows
 
 ByChannel = Float[Array, "regimes channels"]
@@ -24,7 +27,7 @@ class ResidualSums(NamedTuple):
     anchor: ByChannel  # the mean
 
 
-class MeanAndSpread(TableEmission):
+class MeanAndSpread(Emission):
     """Independent channels, each with a mean and one parameter of spread."""
 
     mean: eqx.AbstractVar[Any]
@@ -45,25 +48,25 @@ class MeanAndSpread(TableEmission):
         """The two functions, each (regimes, channels, rows)."""
         raise NotImplementedError
 
+
+class ResidualEstimator(EmissionEstimator):
+    """Of a `MeanAndSpread`."""
+
     @property
     def uses_em(self) -> bool:
         return True
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> ResidualSums:
+    def statistics(self, data: Window, weights: Array) -> ResidualSums:
+        block = self.block
+
         def part(window: Window, weights: Array) -> list[Array]:
             each = weights[:, None] * window.observed
-            terms = (jnp.where(each > 0, a, 0) for a in (1, *self._residuals(window.y)))
+            terms = (jnp.where(each > 0, a, 0) for a in (1, *block._residuals(window.y)))
             return [jnp.sum(each * term, -1) for term in terms]
 
-        sums = sum_over_rows(part, *super().statistics(data, weights, context))
-        return ResidualSums(*sums, self._table(self.mean))  # type: ignore[call-arg]
+        rows, first, second = sum_over_rows(part, *self.with_prior(data, weights))
+        return ResidualSums(rows, first, second, block._table(block.mean))
 
-    def _collapse(
-        self, occupancy: Array, variance: ByChannel, spread: ByChannel, context: FitContext
-    ) -> Collapse:
-        """`spread` is the variance on a scale on which the regimes can be compared."""
-        alive, thin = ~context.dead, occupancy < jnp.minimum(3, 0.5 * occupancy.mean())
-        log_scale = jnp.sum(alive * jnp.log(spread), 1) / jnp.maximum(2 * alive.sum(), 1)
-        narrow = log_scale < jnp.sum(occupancy * log_scale) / occupancy.sum() - math.log(20)
-        narrow &= (occupancy > 0.5) & (occupancy < 12)
-        return Collapse(thin, narrow, (variance < 1.5 * context.floor) & alive)
+    def _spreads(self, variance: ByChannel, relative: ByChannel) -> list[Spread]:
+        channels = np.arange(self.block.n_channels)
+        return [Spread(channels, 2, variance=variance[:, None], relative=relative[:, None])]

@@ -12,11 +12,16 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.constraints import angle, positive, wrapped
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import parameter
-from jaxhmm.emissions.base import Blueprint, Collapse, Support, sum_observed
+from jaxhmm.emissions.base import Blueprint, Support, Traits, sum_observed
 from jaxhmm.emissions.continuous.circular import ANGLE
-from jaxhmm.emissions.continuous.spread import MeanAndSpread, ResidualSums
+from jaxhmm.emissions.continuous.spread import MeanAndSpread, ResidualEstimator, ResidualSums
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+    SortKeys,
+    Spread,
+)
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
 
@@ -78,7 +83,7 @@ class VonMises(MeanAndSpread):
         found = jax.lax.while_loop(lambda carry: jnp.any(carry[1] == jnp.inf), propose, first)[1]
         return wrapped(self._table(self.mean)[regime] + found)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         # The mean direction, and the square of the circular standard deviation.
         kappa = self._table(self.concentration)
         log_length = jnp.where(
@@ -113,69 +118,83 @@ class VonMises(MeanAndSpread):
             )
         return cls(np.zeros(blueprint.shape), np.ones(blueprint.shape))
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "vonmises"}
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(options={"family": "vonmises"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(ResidualEstimator):
+    block: VonMises
 
     def expected(self, statistics: ResidualSums) -> Array:
+        block = self.block
         rows, sines, distances, anchor = statistics
-        kappa = self._table(self.concentration)
-        moved = distances - sines * (self._table(self.mean) - anchor)  # to first order
+        kappa = block._table(block.concentration)
+        moved = distances - sines * (block._table(block.mean) - anchor)  # to first order
         return -jnp.sum(kappa * moved + rows * _log_constant(kappa))
 
-    def _direction(self, east: Array, north: Array, context: FitContext) -> Array:
+    def _direction(self, east: Array, north: Array) -> Array:
+        block, context = self.block, self.context
         mean = jnp.arctan2(context.pooled("mean", north), context.pooled("mean", east))
         return jnp.where(
-            context.is_held("mean", self.mean), self.mean, mean.reshape(self.mean.shape)
+            context.is_held("mean", block.mean), block.mean, mean.reshape(block.mean.shape)
         )
 
-    def maximise(self, statistics: ResidualSums, context: FitContext) -> Self:
+    def maximise(self, statistics: ResidualSums) -> VonMises:
+        block = self.block
         rows, sines, distances, anchor = statistics
-        kappa = self._table(self.concentration)
+        kappa = block._table(block.concentration)
         # An empty regime stays as it is.
         rows, distances = rows + 1e-10, distances + 1e-10 * _shortfall(kappa)
         cosines, sin, cos = rows - distances, jnp.sin(anchor), jnp.cos(anchor)
         east, north = cosines * cos - sines * sin, cosines * sin + sines * cos
-        mean = self._direction(kappa * east, kappa * north, context)
-        turn = self._table(mean) - anchor
+        mean = self._direction(kappa * east, kappa * north)
+        turn = block._table(mean) - anchor
         distances += 2 * cosines * jnp.sin(turn / 2) ** 2 - sines * jnp.sin(turn)
-        shortfall = context.pooled("concentration", distances) / context.pooled(
+        shortfall = self.context.pooled("concentration", distances) / self.context.pooled(
             "concentration", rows
         )
         kappa = guess = _rough_concentration(shortfall.clip(1e-15, 1 - LEAST_CONCENTRATION))
         for _ in range(2):
             kappa *= guess / _rough_concentration(_shortfall(kappa))
-        return self.replace(mean=mean, concentration=kappa.reshape(mean.shape))
+        return block.replace(mean=mean, concentration=kappa.reshape(mean.shape))
 
-    def precondition(self, statistics: ResidualSums, gradient: Free, context: FitContext) -> Free:
-        (rows, sines, distances, _), kappa = statistics, self._table(self.concentration)
+    def precondition(self, statistics: ResidualSums, gradient: Free) -> Free:
+        block = self.block
+        (rows, sines, distances, _), kappa = statistics, block._table(block.concentration)
         length = jnp.maximum(jnp.hypot(sines, rows - distances), rows * (1 - _shortfall(kappa)))
         information = {
             "mean": kappa * length,
             "concentration": rows * kappa**2 / (2 + 1.5 * kappa**2),
         }
         return {
-            n: gradient[n] / (a.reshape(self.mean.shape) + 1e-8) for n, a in information.items()
+            n: gradient[n] / (a.reshape(block.mean.shape) + 1e-8) for n, a in information.items()
         }
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+    def start(self, window: Window, weights: Array, draw: Array) -> VonMises:
         east, north = (
             matmul(weights, (window.observed * f(window.y)).T) for f in (jnp.cos, jnp.sin)
         )
-        mean = self._direction(east, north, context)
-        return self.replace(mean=mean, concentration=jnp.ones_like(mean))
+        mean = self._direction(east, north)
+        return self.block.replace(mean=mean, concentration=jnp.ones_like(mean))
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        limits = math.log(LEAST_CONCENTRATION), -jnp.log(context.floor)
-        return super().bounds(context) | {"concentration": limits}
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        limits = math.log(LEAST_CONCENTRATION), -jnp.log(self.context.floor)
+        return super().bounds() | {"concentration": limits}
 
-    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        kappa = self._table(self.concentration)
-        return self._collapse(occupancy, 1 / kappa, _shortfall(kappa), context)
-
-    def sort_keys(self) -> tuple[Array, Array, Array]:
-        mean, variance = (array[:, 0] for array in self.moments(jnp.zeros(0)))
+    def sort_keys(self) -> SortKeys:
+        mean, variance = (
+            array[:, 0] for array in self.block.moments(self.block.first_lags(), jnp.zeros(0))
+        )
         # Directions are compared about their own mean, so those on either side of pi are near.
         return mean, wrapped(mean - jnp.arctan2(jnp.sin(mean).sum(), jnp.cos(mean).sum())), variance
+
+    def spreads(self) -> list[Spread]:
+        kappa = self.block._table(self.block.concentration)
+        return self._spreads(1 / kappa, _shortfall(kappa))
 
 
 def _principal(radians: Array) -> Array:

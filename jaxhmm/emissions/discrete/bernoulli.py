@@ -11,16 +11,19 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import float_dtype, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
-from jaxhmm.core.estimation import FitContext, SummaryLine, column_name
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import parameter, static
-from jaxhmm.core.paths import Masks
-from jaxhmm.emissions.base import Blueprint, Support
+from jaxhmm.emissions.base import Blueprint, Support, Traits
 from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
+    RegressionEstimator,
     check_distinct,
     lacking,
+)
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
 )
 from jaxhmm.emissions.special import FEWEST_IN_A_PRODUCT, softplus, summed_logs
 from jaxhmm.emissions.window import Window
@@ -97,19 +100,6 @@ class Bernoulli(DiscreteRegression):
     def _cumulant(self, links: Array) -> Array:
         return softplus(links)
 
-    def _highest(self, dtype: np.dtype) -> Any:
-        return 1 - jnp.finfo(dtype).eps
-
-    def _variances(self, means: Array) -> Array:
-        return means * (1 - means)
-
-    def _topped_up(self, frequency: Array, strength: Array) -> tuple[Array, Array]:
-        ones, zeros = (lacking(f, strength, WEAK_EVENTS) for f in (frequency, 1 - frequency))
-        return ones, ones + zeros
-
-    def _weak_strength(self, frequency: Array) -> Array:
-        return super()._weak_strength(jnp.minimum(frequency, 1 - frequency))
-
     def _logs(self) -> tuple[Array, Array]:
         """Of the two values' probabilities without regressors, (regimes, channels)."""
         probs = self._levels[..., 0]
@@ -145,7 +135,7 @@ class Bernoulli(DiscreteRegression):
         first, second = self._values()
         return jnp.where(jax.random.bernoulli(key, self._chances(exog)[1][regime]), second, first)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         (no, yes), (first, second) = self._chances(exog), self._values()
         return no * first + yes * second, no * yes * (second - first) ** 2
 
@@ -172,18 +162,12 @@ class Bernoulli(DiscreteRegression):
         values: Any = pairs if len(set(pairs)) > 1 else None if pairs[0] == (0, 1) else pairs[0]
         return cls(np.full(blueprint.shape, 0.5), blueprint.exog(blueprint.shape), values)
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "bernoulli"}
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(options={"family": "bernoulli"})
 
-    def conjugate(self, context: FitContext) -> Conjugate | None:
-        def count(window: Window, weights: Array) -> Array:
-            ones, rows = self._sums(window, weights)
-            return jnp.concatenate([ones, jnp.maximum(rows - ones, 0)], -1)
-
-        return None if self.n_exog else DirichletShares.counting(self, context, "probs", count)
-
-    def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        return {} if self.n_exog else super().on_boundary(occupancy)
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
@@ -197,6 +181,32 @@ class Bernoulli(DiscreteRegression):
                 event = f"{column_name(names.columns, 'channel', channel)} is {event}"
             label = f"intercept, logit of P({event})" if self.n_exog else f"P({event})"
             yield line._replace(label=label, against=bool(self.n_exog))
+
+
+class _Estimator(RegressionEstimator):
+    def _highest(self, dtype: np.dtype) -> Any:
+        return 1 - jnp.finfo(dtype).eps
+
+    def _variances(self, means: Array) -> Array:
+        return means * (1 - means)
+
+    def _topped_up(self, frequency: Array, strength: Array) -> tuple[Array, Array]:
+        ones, zeros = (lacking(f, strength, WEAK_EVENTS) for f in (frequency, 1 - frequency))
+        return ones, ones + zeros
+
+    def _weak_strength(self, frequency: Array) -> Array:
+        return super()._weak_strength(jnp.minimum(frequency, 1 - frequency))
+
+    def conjugate(self) -> Conjugate | None:
+        def count(window: Window, weights: Array) -> Array:
+            ones, rows = self._sums(window, weights)
+            return jnp.concatenate([ones, jnp.maximum(rows - ones, 0)], -1)
+
+        return (
+            None
+            if self.block.n_exog
+            else DirichletShares.counting(self.block, self.context, "probs", count)
+        )
 
 
 def _is(y: Any, value: Any, other: Any) -> Any:

@@ -11,16 +11,20 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.backend.numerics import float_dtype, is_traced, log_sum_exp, safe_log
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import simplex
-from jaxhmm.core.estimation import FitContext, SummaryLine, column_name, shares
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name, shares
 from jaxhmm.core.parameters import check_shape, parameter, static
 from jaxhmm.core.paths import Masks
-from jaxhmm.emissions.base import COUNT, Blueprint, Support
+from jaxhmm.emissions.base import COUNT, Blueprint, Support, Traits
 from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
+    RegressionEstimator,
     check_distinct,
     lacking,
+)
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
 )
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
@@ -121,30 +125,6 @@ class Categorical(DiscreteRegression):
     def _means(self, links: Array) -> Array:
         return jnp.exp(links - self._cumulant(links))
 
-    def _trials(self, events: Array, rows: Array) -> Array:
-        return events.sum(2, keepdims=True)
-
-    def _topped_up(self, frequency: Array, strength: Array) -> tuple[Array, Array]:
-        least = np.minimum(WEAK_EVENTS, 1 / self._used.sum(1, keepdims=True))
-        return lacking(frequency, strength, least.astype(frequency.dtype)), 0 * strength
-
-    def _weak_strength(self, frequency: Array) -> Array:
-        return jnp.asarray(WEAK_EVENTS * self._used.sum(1), frequency.dtype)
-
-    def _with(self, levels: Array, slopes: Array | None) -> Self:
-        probs = shares(levels.reshape(self.probs.shape), self.probs, False)
-        return self.replace(probs=probs, exog=slopes)
-
-    def _sums(self, window: Window, weights: Array) -> tuple[Array, Array]:
-        _, channels, count = self._shape
-        if count <= MOST_INDICATORS:
-            return super()._sums(window, weights)
-        each = (weights[:, None] if weights.ndim == 2 else weights) * window.observed
-        places = self._columns(window.y)[0] + count * np.arange(channels)[:, None]
-        sums = jax.ops.segment_sum(each.reshape(len(each), -1).T, places.ravel(), channels * count)
-        events = sums.T.reshape(len(each), channels, count)
-        return events, events.sum(2, keepdims=True)
-
     def _terms(self, window: Window) -> Array:
         (columns, known), logs = self._columns(window.y), self._links(window.exog)
         terms = jnp.take_along_axis(logs, columns[None, :, None], 2, mode="promise_in_bounds")
@@ -159,7 +139,7 @@ class Categorical(DiscreteRegression):
         columns = jax.random.categorical(key, self._links(exog[:, None])[regime, ..., 0])
         return jnp.asarray(self._values)[np.arange(self.n_channels), columns]
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         probs = self._chances(exog)
         mean = jnp.sum(probs * self._values, -1)
         return mean, jnp.sum(probs * (self._values - mean[..., None]) ** 2, -1)
@@ -192,24 +172,13 @@ class Categorical(DiscreteRegression):
         plain = set(symbols) == {tuple(range(count))}
         return cls(probs.reshape(shape), blueprint.exog(shape), None if plain else tuple(symbols))
 
-    def options(self) -> dict[str, Any]:
+    @property
+    def traits(self) -> Traits:
         count = {} if self.symbols else {"n_symbols": self.probs.shape[-1]}
-        return {"family": "categorical"} | count
+        return super().traits._replace(options={"family": "categorical"} | count)
 
-    def reference_entries(self) -> Masks:
-        if self.exog is None:
-            return {}
-        idle = ~self._used | (self._used.cumsum(1) == 1)
-        return {"exog": np.broadcast_to(idle.reshape(*self.probs.shape[1:], 1), self.exog.shape)}
-
-    def conjugate(self, context: FitContext) -> Conjugate | None:
-        def count(window: Window, weights: Array) -> Array:
-            return self._sums(window, weights)[0]
-
-        return None if self.n_exog else DirichletShares.counting(self, context, "probs", count)
-
-    def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        return {} if self.n_exog else super().on_boundary(occupancy)
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for channel, codes in enumerate(self._codes):
@@ -238,6 +207,52 @@ class Categorical(DiscreteRegression):
                 for e in range(self.n_exog):
                     regressor = column_name(names.exog_columns, "exog", e)
                     yield SummaryLine(f"{odds}: {regressor}", "exog", (*own, v, e))
+
+
+class _Estimator(RegressionEstimator):
+    block: Categorical
+
+    def _trials(self, events: Array, rows: Array) -> Array:
+        return events.sum(2, keepdims=True)
+
+    def _topped_up(self, frequency: Array, strength: Array) -> tuple[Array, Array]:
+        least = np.minimum(WEAK_EVENTS, 1 / self.block._used.sum(1, keepdims=True))
+        return lacking(frequency, strength, least.astype(frequency.dtype)), 0 * strength
+
+    def _weak_strength(self, frequency: Array) -> Array:
+        return jnp.asarray(WEAK_EVENTS * self.block._used.sum(1), frequency.dtype)
+
+    def _with(self, levels: Array, slopes: Array | None) -> Categorical:
+        block = self.block
+        probs = shares(levels.reshape(block.probs.shape), block.probs, False)
+        return block.replace(probs=probs, exog=slopes)
+
+    def _sums(self, window: Window, weights: Array) -> tuple[Array, Array]:
+        _, channels, count = self.block._shape
+        if count <= MOST_INDICATORS:
+            return super()._sums(window, weights)
+        each = (weights[:, None] if weights.ndim == 2 else weights) * window.observed
+        places = self.block._columns(window.y)[0] + count * np.arange(channels)[:, None]
+        sums = jax.ops.segment_sum(each.reshape(len(each), -1).T, places.ravel(), channels * count)
+        events = sums.T.reshape(len(each), channels, count)
+        return events, events.sum(2, keepdims=True)
+
+    def reference_entries(self) -> Masks:
+        block = self.block
+        if block.exog is None:
+            return {}
+        idle = ~block._used | (block._used.cumsum(1) == 1)
+        return {"exog": np.broadcast_to(idle.reshape(*block.probs.shape[1:], 1), block.exog.shape)}
+
+    def conjugate(self) -> Conjugate | None:
+        def count(window: Window, weights: Array) -> Array:
+            return self._sums(window, weights)[0]
+
+        return (
+            None
+            if self.block.n_exog
+            else DirichletShares.counting(self.block, self.context, "probs", count)
+        )
 
 
 def _is_alphabet(symbols: Any, most: int) -> bool:

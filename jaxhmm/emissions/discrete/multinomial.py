@@ -14,6 +14,7 @@ from jaxhmm.core.constraints import positive, simplex
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import (
     FEWEST_EVENTS,
+    UNRESTRICTED,
     FitContext,
     SummaryLine,
     column_name,
@@ -21,8 +22,11 @@ from jaxhmm.core.estimation import (
     shares,
 )
 from jaxhmm.core.parameters import check_shape, parameter
-from jaxhmm.emissions.base import COUNT, Blueprint, Support, TableEmission, sum_observed
+from jaxhmm.emissions.base import COUNT, Blueprint, Emission, Support, Traits, sum_observed
 from jaxhmm.emissions.discrete.regression import TINY, WEAK_EVENTS, lacking
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+)
 from jaxhmm.emissions.special import log_factorial, log_poisson, moderate_log, stirling, summed_logs
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.inputs.messages import InputError, Option
@@ -34,7 +38,7 @@ class ChannelCounts(NamedTuple):
     trials: Float[Array, "regimes channels"]  # times `probs`, the events that were expected
 
 
-class Multinomial(TableEmission):
+class Multinomial(Emission):
     """A row of counts, given its total: each event falls in channel d with probability probs[d].
 
     A row with missing channels is scored given the total of the others.
@@ -94,7 +98,7 @@ class Multinomial(TableEmission):
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         return jax.random.multinomial(key, self._total, self.probs[regime], dtype=self.probs.dtype)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         mean = self._total * self.probs
         return mean, mean * (1 - self.probs)
 
@@ -128,8 +132,21 @@ class Multinomial(TableEmission):
         totals = totals[(totals >= 1) & (totals < np.inf)]
         return cls(probs, np.median(totals).round() if len(totals) else 1)
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "multinomial"}
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(options={"family": "multinomial"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        for channel in range(self.n_channels):
+            name = column_name(names.columns, "channel", channel)
+            yield SummaryLine(f"P({name})", "probs", (channel,))
+
+
+class _Estimator(EmissionEstimator):
+    block: Multinomial
 
     @property
     def uses_em(self) -> bool:
@@ -137,57 +154,58 @@ class Multinomial(TableEmission):
 
     def _counted(self, window: Window, weights: Array) -> ChannelCounts:
         counts = window.observed * window.y
-        trials = weights * counts.sum(0) / self._mass(window.observed)
+        trials = weights * counts.sum(0) / self.block._mass(window.observed)
         seen = window.observed.astype(counts.dtype)
         return ChannelCounts(matmul(weights, counts.T), matmul(trials, seen.T))
 
     def _mean_row(self, window: Window) -> Float[Array, " channels"]:
         return jnp.sum(window.observed * window.y, 1) / (window.observed.sum(1) + TINY)
 
-    def _imaginary(self, window: Window, context: FitContext) -> Float[Array, "regimes channels"]:
+    def _imaginary(self, window: Window) -> Float[Array, "regimes channels"]:
         """The events of the prior's rows."""
-        mean, strength = self._mean_row(window), jnp.max(context.strength)
-        least = mean.sum() * min(WEAK_EVENTS, 1 / self.n_channels)
-        return (self.probs > 0) * (strength * mean + lacking(mean, strength, least))
+        mean, strength = self._mean_row(window), jnp.max(self.context.strength)
+        least = mean.sum() * min(WEAK_EVENTS, 1 / self.block.n_channels)
+        return (self.block.probs > 0) * (strength * mean + lacking(mean, strength, least))
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> ChannelCounts:
+    def statistics(self, data: Window, weights: Array) -> ChannelCounts:
         events, trials = sum_over_rows(self._counted, data, weights)
-        if context.strength is None:
+        if self.context.strength is None:
             return ChannelCounts(events, trials)
-        more = self._imaginary(data, context)
+        more = self._imaginary(data)
         return ChannelCounts(events + more, trials + more.sum(1, keepdims=True))
 
     def _logs(self) -> Array:
-        return jnp.log(jnp.where(self.probs > 0, self.probs, 1))
+        return jnp.log(jnp.where(self.block.probs > 0, self.block.probs, 1))
 
     def expected(self, statistics: ChannelCounts) -> Array:
-        return jnp.sum(statistics.events * self._logs() - statistics.trials * self.probs)
+        return jnp.sum(statistics.events * self._logs() - statistics.trials * self.block.probs)
 
-    def log_prior(self, data: Window, context: FitContext) -> Array:
-        return jnp.sum(self._imaginary(data, context) * self._logs())
+    def log_prior(self, data: Window) -> Array:
+        return jnp.sum(self._imaginary(data) * self._logs())
 
-    def maximise(self, statistics: ChannelCounts, context: FitContext) -> Self:
-        events, trials = (context.pooled("probs", sums) for sums in statistics)
-        rates = (events + TINY * self.probs) / (trials + TINY)
-        return self.replace(probs=shares(rates, self.probs, context.is_held("probs", rates)))
+    def maximise(self, statistics: ChannelCounts) -> Multinomial:
+        block = self.block
+        events, trials = (self.context.pooled("probs", sums) for sums in statistics)
+        rates = (events + TINY * block.probs) / (trials + TINY)
+        return block.replace(probs=shares(rates, block.probs, self.context.is_held("probs", rates)))
 
-    def precondition(self, statistics: ChannelCounts, gradient: Free, context: FitContext) -> Free:
-        return {"probs": share_step(gradient["probs"], statistics.events, self.probs)}
+    def precondition(self, statistics: ChannelCounts, gradient: Free) -> Free:
+        return {"probs": share_step(gradient["probs"], statistics.events, self.block.probs)}
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+    def start(self, window: Window, weights: Array, draw: Array) -> Multinomial:
         events = matmul(weights, (window.observed * window.y).T) + 0.5
-        return self.replace(probs=shares(events, self.probs, context.is_held("probs", events)))
+        return self.block.replace(
+            probs=shares(events, self.block.probs, self.context.is_held("probs", events))
+        )
 
-    def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
-        trials = context.pooled("probs", sum_over_rows(self._counted, window, weights).trials)
-        rare = (trials * self.probs < FEWEST_EVENTS) & (self.probs > 0)
-        strength = WEAK_EVENTS * self.n_channels / jnp.maximum(self._mean_row(window).sum(), 1)
-        return jnp.full(self.n_channels, strength * (rare & ~context.is_held("probs", rare)).any())
-
-    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
-        for channel in range(self.n_channels):
-            name = column_name(names.columns, "channel", channel)
-            yield SummaryLine(f"P({name})", "probs", (channel,))
+    def weak_prior(self, window: Window, weights: Array) -> Array:
+        block = self.block
+        trials = self.context.pooled("probs", sum_over_rows(self._counted, window, weights).trials)
+        rare = (trials * block.probs < FEWEST_EVENTS) & (block.probs > 0)
+        strength = WEAK_EVENTS * block.n_channels / jnp.maximum(self._mean_row(window).sum(), 1)
+        return jnp.full(
+            block.n_channels, strength * (rare & ~self.context.is_held("probs", rare)).any()
+        )
 
 
 def _binomial_tails(count: Array, total: Array, probs: Array) -> tuple[Array, Array]:

@@ -11,12 +11,16 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.coordinates import Free
-from jaxhmm.core.estimation import FitContext
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.core.paths import Masks
-from jaxhmm.emissions.base import COUNT, Blueprint, per_channel, weighted_moments
-from jaxhmm.emissions.discrete.poisson import CountRegression, draw_poisson
+from jaxhmm.emissions.base import COUNT, Blueprint, Traits, per_channel
+from jaxhmm.emissions.discrete.poisson import CountEstimator, CountRegression, draw_poisson
 from jaxhmm.emissions.discrete.regression import TINY, EventSums, ImaginaryRows
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+    weighted_moments,
+)
 from jaxhmm.emissions.special import deviance, moderate_log, softplus, stirling
 from jaxhmm.emissions.window import Window, sum_over_rows
 
@@ -53,9 +57,6 @@ class NegativeBinomial(CountRegression):
     def _size(self) -> Float[Array, "regimes channels"]:
         return per_channel(self.size, self.n_regimes, self.n_channels)
 
-    def _summed_like_size(self, sums: Float[Array, "regimes channels"]) -> Array:
-        return sums.sum(tuple(range(self.size.ndim, 2)))
-
     def _terms(self, window: Window) -> Array:
         mean, links = self._row_means(window.exog)[:, :, 0], self._links(window.exog)[:, :, 0]
         terms = _log_probability(window.y, mean, links, self._size[..., None])
@@ -65,7 +66,7 @@ class NegativeBinomial(CountRegression):
         (first, second), size = jax.random.split(key), self._size[regime]
         return draw_poisson(second, self._mean(exog)[regime] * jax.random.gamma(first, size) / size)
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         mean = self._mean(exog)
         return mean, mean + mean**2 / self._size
 
@@ -89,61 +90,75 @@ class NegativeBinomial(CountRegression):
         ones = np.ones(blueprint.shape)
         return cls(ones, ones, blueprint.exog(blueprint.shape))
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "negative_binomial"}
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(options={"family": "negative_binomial"})
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(CountEstimator):
+    block: NegativeBinomial
+
+    def _summed_like_size(self, sums: Float[Array, "regimes channels"]) -> Array:
+        return sums.sum(tuple(range(self.block.size.ndim, 2)))
 
     def _discount(self, means: Array) -> Array:
-        size = self._size[..., None, None]
+        size = self.block._size[..., None, None]
         return size / (size + means)
 
     def _extra(self, window: Window, weights: Array, prior: ImaginaryRows | None) -> Array:
         """The sums of the scores of the log size, and of their squares."""
+        block = self.block
         weights = weights[:, None] if weights.ndim == 2 else weights
         if prior is not None:
             weights = weights[:-1] + prior.weight[..., 0] * weights[-1]
-        both = jax.jvp(lambda a: self.replace(size=a)._terms(window), (self.size,), (self.size,))
+        both = jax.jvp(lambda a: block.replace(size=a)._terms(window), (block.size,), (block.size,))
         scores = jnp.where(window.observed & (weights > 0), both[1], 0)
         return jnp.stack([self._summed_like_size(jnp.sum(weights * scores**n, -1)) for n in (1, 2)])
 
     def expected(self, statistics: EventSums) -> Array:
-        return super().expected(statistics) + jnp.sum(statistics.extra[0] * jnp.log(self.size))
+        own = jnp.sum(statistics.extra[0] * jnp.log(self.block.size))
+        return super().expected(statistics) + own
 
-    def log_prior(self, data: Window, context: FitContext) -> Array:
-        prior = self._imaginary(data, context)
+    def log_prior(self, data: Window) -> Array:
+        prior = self._imaginary(data)
 
         def own(window: Window, once: Array) -> Array:
-            terms = jnp.where(window.observed, self._terms(window), 0)
+            terms = jnp.where(window.observed, self.block._terms(window), 0)
             return jnp.sum(once * prior.weight[..., 0] * terms)
 
         rest = self._log_imaginary(data, prior._replace(weight=0 * prior.weight))
         return rest + sum_over_rows(own, data, jnp.ones_like(data.y[:1]))
 
-    def maximise(self, statistics: EventSums, context: FitContext) -> Self:
-        score, information = (context.pooled("size", sums) for sums in statistics.extra)
+    def maximise(self, statistics: EventSums) -> NegativeBinomial:
+        score, information = (self.context.pooled("size", sums) for sums in statistics.extra)
         step = score / (information + 1e-30)
         # Down, Newton's step in 1 / size, in which the likelihood is nearly quadratic.
         step = jnp.where(step < 0, -jnp.log1p(jnp.abs(step)), jnp.minimum(step, 1.5))
-        size = jnp.clip(self.size * jnp.exp(step), *SIZES)
-        return super().maximise(statistics, context).replace(size=size)
+        size = jnp.clip(self.block.size * jnp.exp(step), *SIZES)
+        return super().maximise(statistics).replace(size=size)
 
-    def precondition(self, statistics: EventSums, gradient: Free, context: FitContext) -> Free:
+    def precondition(self, statistics: EventSums, gradient: Free) -> Free:
         score, information = statistics.extra
         own = gradient["size"] / (information + jnp.abs(score) / 4 + 1e-30)
-        return super().precondition(statistics, gradient, context) | {"size": own}
+        return super().precondition(statistics, gradient) | {"size": own}
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+    def start(self, window: Window, weights: Array, draw: Array) -> NegativeBinomial:
         mean, variance = weighted_moments(window, weights)
         squares, excess = map(self._summed_like_size, (mean**2, variance - mean))
         size = jnp.clip(squares / jnp.maximum(excess, TINY), 0.1, 30)
-        size = jnp.where(context.is_held("size", size), self.size, size)
-        return super().start(window, weights, draw, context).replace(size=size)
+        size = jnp.where(self.context.is_held("size", size), self.block.size, size)
+        return super().start(window, weights, draw).replace(size=size)
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        return super().bounds(context) | {"size": (math.log(SIZES[0]), math.log(SIZES[1]))}
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        return super().bounds() | {"size": (math.log(SIZES[0]), math.log(SIZES[1]))}
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        mean = np.reshape(self.mean, (self.n_regimes, -1)).max(tuple(range(self.size.ndim, 2)))
-        return super().on_boundary(occupancy) | {"size": np.asarray(self.size) > 1e4 * mean}
+        block = self.block
+        mean = np.reshape(block.mean, (block.n_regimes, -1)).max(tuple(range(block.size.ndim, 2)))
+        return super().on_boundary(occupancy) | {"size": np.asarray(block.size) > 1e4 * mean}
 
 
 def _log_probability(count: Array, mean: Array, log_mean: Array, size: Array) -> Array:

@@ -11,12 +11,15 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, matmul
 from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import LOWEST_LOG, positive
-from jaxhmm.core.estimation import FEWEST_EVENTS, FitContext
+from jaxhmm.core.estimation import FEWEST_EVENTS, UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import parameter
 from jaxhmm.core.paths import Masks
-from jaxhmm.emissions.base import COUNT, Blueprint, Support
+from jaxhmm.emissions.base import COUNT, Blueprint, Support, Traits
 from jaxhmm.emissions.conjugate import GammaRates
-from jaxhmm.emissions.discrete.regression import DiscreteRegression
+from jaxhmm.emissions.discrete.regression import DiscreteRegression, RegressionEstimator
+from jaxhmm.emissions.estimator import (
+    EmissionEstimator,
+)
 from jaxhmm.emissions.special import FEWEST_IN_A_PRODUCT, log_factorial, log_poisson
 from jaxhmm.emissions.window import Window
 
@@ -37,14 +40,17 @@ class CountRegression(DiscreteRegression):
     def _mean(self, exog: Float[Array, " regressors"]) -> Float[Array, "regimes channels"]:
         return self._row_means(exog[:, None])[..., 0, 0]
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        return super().bounds(context) | {self._level: (LOWEST_LOG, np.inf)}
+
+class CountEstimator(RegressionEstimator):
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        return super().bounds() | {self.block._level: (LOWEST_LOG, np.inf)}
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
-        if self.n_exog:
+        block = self.block
+        if block.n_exog:
             return {}
         return {
-            self._level: (np.asarray(getattr(self, self._level)).T * occupancy).T < FEWEST_EVENTS
+            block._level: (np.asarray(getattr(block, block._level)).T * occupancy).T < FEWEST_EVENTS
         }
 
 
@@ -90,7 +96,7 @@ class Poisson(CountRegression):
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         return draw_poisson(key, self._mean(exog)[regime])
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return (self._mean(exog),) * 2
 
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
@@ -109,15 +115,19 @@ class Poisson(CountRegression):
     def template(cls, blueprint: Blueprint) -> Self:
         return cls(np.ones(blueprint.shape), blueprint.exog(blueprint.shape))
 
-    def options(self) -> dict[str, Any]:
-        return {"family": "poisson"}
-
-    def conjugate(self, context: FitContext) -> Conjugate | None:
-        return GammaRates.of(self, context, "rate")
-
     @property
-    def light_tails(self) -> np.ndarray:
-        return np.ones(self.n_channels, bool)
+    def traits(self) -> Traits:
+        return super().traits._replace(
+            light_tails=np.ones(self.n_channels, bool), options={"family": "poisson"}
+        )
+
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
+
+
+class _Estimator(CountEstimator):
+    def conjugate(self) -> Conjugate | None:
+        return GammaRates.of(self.block, self.context, "rate")
 
 
 def draw_poisson(key: Array, rate: Array) -> Array:

@@ -124,7 +124,8 @@ class GaussianRegression(Conjugate):
         sums = self._sums(self._completed(keys[0], data, weights), weights)
         change, noise = jax.vmap(one)(keys[1:], *self._regressions(prior, sums))
         noise = {"sd": jnp.sqrt, "root": linalg.root}.get(name, jnp.asarray)(noise)
-        found = {own: getattr(block, own) + step for own, step in block._split(change.mT).items()}
+        steps = block.estimator()._split(change.mT)
+        found = {own: getattr(block, own) + step for own, step in steps.items()}
         return block.replace(**found, **{name: noise.reshape(getattr(block, name).shape)})
 
     def log_ratio(self, prior: RegressionPrior, data: Window, weights: Array) -> Array:

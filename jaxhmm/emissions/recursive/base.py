@@ -1,17 +1,19 @@
 """Emissions whose rows depend on a state, which a recursion over the earlier rows gives."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import float_dtype
-from jaxhmm.core.estimation import Weighted
-from jaxhmm.emissions.base import Emission, Support
+from jaxhmm.backend.numerics import float_dtype, gated
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext
+from jaxhmm.core.parameters import disinherit, is_users
+from jaxhmm.emissions.base import Emission, Support, Traits
+from jaxhmm.emissions.composite import Composite
+from jaxhmm.emissions.estimator import EmissionEstimator
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.series import Rows
 
@@ -39,6 +41,18 @@ class RecursiveEmission(Emission):
 
     conditions_on_first_row: ClassVar[bool] = False
     """Whether a series' first row only starts the recursion, and adds no evidence."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        for name in ("log_density", "log_table", "sample", "cdf"):
+            if is_users(cls, name):
+                raise TypeError(
+                    f"{cls.__name__} has a state, so `{name}` would not be used; "
+                    "give it to the emission that `given` returns."
+                )
+        super().__init_subclass__(**options)
+        recursion = "initial_state", "next_state", "state_after_gap", "given"
+        derived = "_advanced", "_states", "_table_given", "support", "traits", "estimator"
+        disinherit(cls, RecursiveEmission, recursion, derived)
 
     @abc.abstractmethod
     def initial_state(self) -> Array:
@@ -77,7 +91,8 @@ class RecursiveEmission(Emission):
     def _advanced(self, state: Array, row: Window) -> Array:
         """The state after one row, whose arrays have no axis of rows."""
         assert row.complete is not None
-        whole = self.next_state(state, row.y, row.exog)
+        own, kept = gated(row.complete, (self, state))
+        whole = own.next_state(kept, row.y, row.exog)
         after = jnp.where(row.complete, whole, self.state_after_gap(state, row.y, row.seen))
         return after.astype(state.dtype)
 
@@ -112,8 +127,10 @@ class RecursiveEmission(Emission):
         return eqx.filter_eval_shape(lambda own: own.given(own._first_state()), self)
 
     @property
-    def can_sample(self) -> bool:
-        return self._row_structure().can_sample
+    def traits(self) -> Traits:
+        return super().traits._replace(
+            can_sample=self._row_structure().traits.can_sample, smooth=False
+        )
 
     @property
     def support(self) -> tuple[Support, ...]:
@@ -129,9 +146,6 @@ class RecursiveEmission(Emission):
             self._refuse()
         return self._table_given(self._states(self._first_state(), window), window)
 
-    def sum_over_rows(self, statistic: Callable[[Any, Array], Any], rows: Weighted) -> PyTree:
-        return statistic(*rows)  # blocks would cut the recursion
-
     def log_density(self, y: Array, lags: Array, exog: Array) -> Array:
         self._refuse()
 
@@ -145,7 +159,7 @@ class RecursiveEmission(Emission):
         )
 
 
-class StateAsExog(Emission):
+class StateAsExog(Composite):
     """A recursive emission made stateless: it reads a row's state from the last regressors."""
 
     emission: RecursiveEmission
@@ -158,58 +172,24 @@ class StateAsExog(Emission):
         flat = jnp.where(jnp.isnan(states), -jnp.inf, states).reshape(*states.shape[:rank], -1)
         return flat if exog is None else jnp.concatenate([exog, flat], -1)
 
-    @property
-    def n_regimes(self) -> int:
-        return self.emission.n_regimes
-
-    @property
-    def n_channels(self) -> int:
-        return self.emission.n_channels
-
-    @property
-    def order(self) -> int:
-        return self.emission.order
-
-    @property
-    def can_sample(self) -> bool:
-        return self.emission.can_sample
-
-    @property
-    def support(self) -> tuple[Support, ...]:
-        return self.emission.support
-
     def _split(self, exog: Array) -> tuple[Array, Array]:
         own = self.emission.n_exog
         return exog[:own], exog[own:].reshape(*self.shape, *exog.shape[1:])
 
-    def _ask(self, method: str, *given: Array) -> Any:
-        """A method whose last arguments are the lags and the regressors."""
-        *rest, lags, exog = given
+    def _ask(self, method: str, lags: Array, exog: Array, *given: Array) -> Any:
         exog, state = self._split(exog)
         row = self.emission.given(state)
-        return getattr(row, method)(*rest, lags[: row.order], exog[: row.n_exog])
+        return getattr(row, method)(*given, lags[: row.order], exog[: row.n_exog])
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         exog, states = self._split(window.exog)
         return self.emission._table_given(states, window._replace(exog=exog))
 
-    def log_density(self, y: Array, lags: Array, exog: Array) -> Array:
-        return self._ask("log_density", y, lags, exog)
+    def prepared(self) -> Self:
+        return self
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
-        return self._ask("sample", key, regime, lags, exog)
+        return self._ask("sample", lags, exog, key, regime)
 
-    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        return self._ask("cdf", y, lags, exog)
-
-    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        return self._ask("tails", y, lags, exog)
-
-    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
-        return self._ask("shortfall", y, lags, exog)
-
-    def row_moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
-        return self._ask("row_moments", lags, exog)
-
-    def first_lags(self) -> Array:
-        return self.emission.first_lags()
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return EmissionEstimator(self, context)

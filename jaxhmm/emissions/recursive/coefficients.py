@@ -16,13 +16,19 @@ from jaxhmm.core.constraints import Constraint, Fraction, positive
 from jaxhmm.emissions.recursive.innovations import Innovations
 
 Map = Callable[[Array], Array]
+FEWEST_DOF, MOST_DOF, MOST_SKEW = 2.05, 500.0, 0.99
+# In a fit, a shock's weight is at most the first, and `beta` leaves at least the second's share of
+# what remains below 1. So float32 still tells the persistence from 1.
+MOST_NEWS, LEAST_ROOM = 0.98, 1e-4
 
 
 class Bounded(Constraint):
     """A fit's coordinate: `forward` of the value, by default the value itself."""
 
-    def __init__(self, forward: Map = jnp.positive, inverse: Map = jnp.positive) -> None:
-        self.forward, self.inverse = forward, inverse
+    def __init__(
+        self, bounds: tuple[float, float], forward: Map = jnp.positive, inverse: Map = jnp.positive
+    ) -> None:
+        self.bounds, self.forward, self.inverse = bounds, forward, inverse
 
     def unconstrain(self, value: Array) -> Array:
         return self.forward(value)
@@ -39,7 +45,7 @@ class Coefficient(Fraction):
         return ~held
 
     def decoupled(self) -> Constraint:
-        return Bounded()
+        return Bounded((0.0, MOST_NEWS))
 
 
 class Leverage(Constraint):
@@ -50,7 +56,7 @@ class Leverage(Constraint):
 
     def among(self, fields: dict[str, Array]) -> Constraint:
         alpha = fields["alpha"]
-        return Bounded(lambda gamma: gamma + alpha, lambda both: both - alpha)
+        return Bounded((0.0, MOST_NEWS), lambda gamma: gamma + alpha, lambda both: both - alpha)
 
 
 class Memory(Coefficient):
@@ -63,7 +69,11 @@ class Memory(Coefficient):
         room = 1 - fields["alpha"]
         if "gamma" in fields:
             room -= fields["gamma"] * Innovations(fields.get("dof"), fields.get("skew")).downside()
-        return Bounded(lambda beta: -jnp.log1p(-beta / room), lambda free: -room * jnp.expm1(-free))
+        return Bounded(
+            (0.0, -math.log(LEAST_ROOM)),
+            lambda beta: -jnp.log1p(-beta / room),
+            lambda free: -room * jnp.expm1(-free),
+        )
 
 
 class DegreesOfFreedom(Constraint):
@@ -90,7 +100,7 @@ class DegreesOfFreedom(Constraint):
         return low + 2, high + 2
 
     def decoupled(self) -> Constraint:
-        return Bounded(jnp.reciprocal, jnp.reciprocal)
+        return Bounded((1 / MOST_DOF, 1 / FEWEST_DOF), jnp.reciprocal, jnp.reciprocal)
 
 
 class Skew(Constraint):
@@ -116,4 +126,4 @@ class Skew(Constraint):
         return math.tanh(centre - margin), math.tanh(centre + margin)
 
     def decoupled(self) -> Constraint:
-        return Bounded()
+        return Bounded((-MOST_SKEW, MOST_SKEW))

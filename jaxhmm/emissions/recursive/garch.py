@@ -11,23 +11,31 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import einsum, is_traced
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.coordinates import Free, built, free_of
-from jaxhmm.core.estimation import FitContext, solve_information
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, solve_information
 from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.core.paths import trainable
 from jaxhmm.emissions.base import (
     REAL,
     Blueprint,
-    Collapse,
     Emission,
-    Follows,
     Support,
+    Traits,
     per_channel,
     sum_observed,
+)
+from jaxhmm.emissions.estimator import (
+    NARROW_VARIANCE,
+    EmissionEstimator,
+    Follows,
+    SortKeys,
+    Spread,
     weighted_moments,
 )
 from jaxhmm.emissions.recursive import recurrence
 from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.recursive.coefficients import (
+    LEAST_ROOM,
+    MOST_NEWS,
     Coefficient,
     DegreesOfFreedom,
     Leverage,
@@ -39,14 +47,10 @@ from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.units import Units
 
-FIRST_DOF, FEWEST_DOF, MOST_DOF, MOST_SKEW = 8.0, 2.05, 500.0, 0.99
-# In a fit, a shock's weight is at most the first, and `beta` leaves at least the second's share of
-# what remains below 1. So float32 still tells the persistence from 1.
-MOST_NEWS, LEAST_ROOM = 0.98, 1e-4
+FIRST_DOF = 8.0
 MOST_PERSISTENCE = 1 - (1 - MOST_NEWS) * LEAST_ROOM
 # The imaginary rows that draw each regime towards the one-regime fit, where estimates run off.
 WEAK_STRENGTH = 50.0
-NARROW, CONSTANT = 1e-3, 1e-6  # squared scales, in standard units
 
 
 class _Scores(NamedTuple):
@@ -129,10 +133,6 @@ class Garch(RecursiveEmission):
         return (*self.omega.shape, 1)[1]
 
     @property
-    def can_sample(self) -> bool:
-        return True
-
-    @property
     def support(self) -> tuple[Support, ...]:
         return (REAL,) * self.n_channels
 
@@ -169,7 +169,7 @@ class Garch(RecursiveEmission):
         return self._each("omega") / jnp.where(room > 0, room, jnp.nan)
 
     def next_state(self, state: Each, y: Array, exog: Array) -> Each:
-        return self.state_after_gap(state, y, jnp.ones(y.shape, bool))
+        return Garch.state_after_gap(self, state, y, jnp.ones(y.shape, bool))
 
     def state_after_gap(self, state: Each, y: Array, seen: Array) -> Each:
         factor, term = self._recurrence(y[:, None], seen[:, None])
@@ -236,75 +236,86 @@ class Garch(RecursiveEmission):
             ),
         )
 
-    def options(self) -> dict[str, Any]:
+    @property
+    def traits(self) -> Traits:
         tails = "gaussian" if self.dof is None else "student"
-        return {
-            "family": tails if self.skew is None else f"skew_{tails}",
-            "volatility": "garch" if self.gamma is None else "gjr",
-        }
+        family = tails if self.skew is None else f"skew_{tails}"
+        return Traits(
+            can_sample=True,
+            smooth=True,
+            linear=False,
+            # A wild value enters the variance of the rows after it, whatever the noise is.
+            light_tails=np.ones(self.n_channels, bool),
+            # The weak prior holds a regime off repeated values.
+            can_collapse=np.zeros(self.n_channels, bool),
+            covariances={},
+            options={"family": family, "volatility": "garch" if self.gamma is None else "gjr"},
+        )
 
-    @property
-    def is_smooth(self) -> bool:
-        return True
+    def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
+        return _Estimator(self, context)
 
-    @property
-    def light_tails(self) -> np.ndarray:
-        # A wild value enters the variance of the rows after it, whatever the noise is.
-        return np.ones(self.n_channels, bool)
 
-    @property
-    def can_collapse(self) -> np.ndarray:
-        return np.zeros(self.n_channels, bool)  # `weak_prior` holds a regime off repeated values
+class _Estimator(EmissionEstimator):
+    """There is no M-step: the statistics are the scores, for the method of scoring."""
 
-    def start(self, window: Window, weights: Array, draw: Array, context: FitContext) -> Self:
+    block: Garch
+
+    def start(self, window: Window, weights: Array, draw: Array) -> Garch:
         # Each regime's own mean and variance, with dynamics from a wide range.
+        block = self.block
         mean, variance = weighted_moments(window, weights)
         # Regimes that have the same rows must get the same start.
         shares = weights.sum(1, keepdims=True) / weights.sum()
         luck = (np.array([1, 7, 49])[:, None, None] * draw + 13 * shares) % 1
-        luck = jnp.full_like(luck, 0.5) if self.n_regimes == 1 else luck
+        luck = jnp.full_like(luck, 0.5) if block.n_regimes == 1 else luck
         room = 0.003 * 100 ** luck[0]
         news = room**0.5 * (0.2 + 0.6 * luck[1])
         values = {
-            "omega": jnp.maximum(room * variance, context.floor),
-            "alpha": news if self.gamma is None else news / 2,
+            "omega": jnp.maximum(room * variance, self.context.floor),
+            "alpha": news if block.gamma is None else news / 2,
             "beta": 1 - room - news,
             "gamma": news,
             "mean": mean * luck[2],
             "dof": jnp.full_like(mean, FIRST_DOF),
             "skew": jnp.zeros_like(mean),
         }
-        if self.n_regimes == 1:
+        if block.n_regimes == 1:
             values["mean"] = mean
         found = {
             name: _reduced(jnp.broadcast_to(values[name], mean.shape), item.value, jnp.mean)
-            for name, item in trainable(self).items()
+            for name, item in trainable(block).items()
         }
-        return self._within_reach(self.replace(**found), context)
+        return self._within_reach(block.replace(**found))
 
-    def _within_reach(self, guess: Self, context: FitContext) -> Self:
+    def _within_reach(self, guess: Garch) -> Garch:
         """`guess` with what is held restored, and the rest lowered if that is not stationary."""
+
+        block = self.block
 
         def held_and(share: Array) -> Any:
             found = {}
             for name, item in trainable(guess).items():
                 lowered = name in ("alpha", "beta", "gamma")
                 value = item.value * (_reduced(share, item.value, jnp.min) if lowered else 1)
-                found[name] = jnp.where(context.is_held(name, value), getattr(self, name), value)
-            return self.replace(**found)
+                found[name] = jnp.where(
+                    self.context.is_held(name, value), getattr(block, name), value
+                )
+            return block.replace(**found)
 
-        if not context.held.keys() & {"alpha", "beta", "gamma", "skew"}:
+        if not self.context.held.keys() & {"alpha", "beta", "gamma", "skew"}:
             return guess
-        ones = jnp.ones((self.n_regimes, self.n_channels), self.omega.dtype)
+        ones = jnp.ones((block.n_regimes, block.n_channels), block.omega.dtype)
         least, most = (held_and(share)._persistence() for share in (0 * ones, ones))
         return held_and(jnp.minimum(1, 0.9 * (1 - least) / jnp.maximum(most - least, 1e-9)))
 
-    def _expanded(self) -> Self:
-        return self.replace(**{name: self._each(name) for name in trainable(self)})
+    def _expanded(self) -> Garch:
+        block = self.block
+        return block.replace(**{name: block._each(name) for name in trainable(block)})
 
-    def statistics(self, data: Window, weights: Array, context: FitContext) -> _Scores:
+    def statistics(self, data: Window, weights: Array) -> _Scores:
         # One pass in forward mode: each regime's rows depend on its own parameters alone.
-        weights, anchor = super().statistics(data, weights, context).weights, self._expanded()
+        weights, anchor = self.with_prior(data, weights).weights, self._expanded()
         free, each = free_of(anchor), jnp.where(data.observed, weights[:, None], 0)
 
         def terms(shift: Array) -> tuple[Rowwise, Rowwise]:
@@ -320,7 +331,7 @@ class Garch(RecursiveEmission):
         )(axes)
         weighted = scores * each[..., None, :]
         gradient = dict(zip(sorted(free), jnp.moveaxis(weighted.sum(-1), -1, 0), strict=True))
-        if self.dof is not None:
+        if self.block.dof is not None:
             return _Scores(gradient, einsum("kdit,kdjt->kdij", weighted, scores), weights.sum(1))
         # Under Gaussian noise a few large shocks dominate the scores: take their expected square.
         weighted = slopes * (each / (2 * variance**2))[..., None, :]
@@ -333,12 +344,9 @@ class Garch(RecursiveEmission):
         free = free_of(self._expanded())
         return jnp.stack([slope * free[name] for name, slope in statistics.gradient.items()]).sum()
 
-    def maximise(self, statistics: _Scores, context: FitContext) -> Self:
-        return self
-
-    def precondition(self, statistics: _Scores, gradient: Free, context: FitContext) -> Free:
+    def precondition(self, statistics: _Scores, gradient: Free) -> Free:
         # A step of the method of scoring, in the coordinates that are neither held nor pinned.
-        names, shape = sorted(gradient), (self.n_regimes, self.n_channels)
+        names, shape = sorted(gradient), (self.block.n_regimes, self.block.n_channels)
         spread = [per_channel(gradient[n], *shape) * gradient[n].size for n in names]
         slopes = jnp.stack(spread, -1) / math.prod(shape)
         moving = slopes != 0
@@ -347,37 +355,31 @@ class Garch(RecursiveEmission):
         step = solve_information(matrix, slopes[..., None], statistics.rows)[..., 0]
         return {n: _reduced(step[..., i], gradient[n], jnp.mean) for i, n in enumerate(names)}
 
-    def bounds(self, context: FitContext) -> dict[str, tuple[Any, Any]]:
-        lowest = jnp.log(context.floor)
-        found = {
-            "omega": (lowest if self.omega.ndim == 2 else lowest[0], math.inf),
-            "alpha": (0.0, MOST_NEWS),
-            "beta": (0.0, -math.log(LEAST_ROOM)),
-            "gamma": (0.0, MOST_NEWS),
-            "mean": (-math.inf, math.inf),
-            "dof": (1 / MOST_DOF, 1 / FEWEST_DOF),
-            "skew": (-MOST_SKEW, MOST_SKEW),
-        }
-        self._check_coordinates(context)
-        if self.gamma is not None:
-            least = jnp.where(context.is_held("gamma", self.gamma), -self.gamma, 0)
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        block = self.block
+        self._check_coordinates()
+        lowest = jnp.log(self.context.floor)
+        found = {"omega": (lowest if block.omega.ndim == 2 else lowest[0], math.inf)}
+        if block.gamma is not None:
+            least = jnp.where(self.context.is_held("gamma", block.gamma), -block.gamma, 0)
             found["alpha"] = jnp.maximum(least, 0), MOST_NEWS
-        return {name: found[name] for name in trainable(self)}
+        return super().bounds() | found
 
-    def _check_coordinates(self, context: FitContext) -> None:
+    def _check_coordinates(self) -> None:
         """Those of `gamma` and `beta` depend on other fields, so are shared only with them."""
-        joint = ["alpha", "gamma", *["skew", "dof"] * (self.skew is not None)]
+        block = self.block
+        joint = ["alpha", "gamma", *["skew", "dof"] * (block.skew is not None)]
         joint = (
-            [name for name in joint if name in trainable(self)]
-            if self.gamma is not None
+            [name for name in joint if name in trainable(block)]
+            if block.gamma is not None
             else ["alpha"]
         )
-        if any(getattr(self, name).shape != self.beta.shape for name in joint):
+        if any(getattr(block, name).shape != block.beta.shape for name in joint):
             raise ValueError(f"To be fitted, {', '.join(joint)} and beta must have one shape.")
         for name, others in (("gamma", ["alpha"]), ("beta", joint)):
-            shared = context.is_shared(name, self.beta)
+            shared = self.context.is_shared(name, block.beta)
             for other in others:
-                if (shared & ~context.is_shared(other, self.beta)).any():
+                if (shared & ~self.context.is_shared(other, block.beta)).any():
                     raise InputError(
                         Option("switching"),
                         f" shares `{name}` but not `{other}`; to share it alone, give it to ",
@@ -387,41 +389,46 @@ class Garch(RecursiveEmission):
 
     def _typical_square(self) -> Each:
         """The squared scale of the noise after a long run of shocks of the standard unit."""
-        news = sum(self._shock_weights()) / 2
-        variance = (self._each("omega") + news) / (1 - self._each("beta"))
-        return variance if self.dof is None else variance * (1 - 2 / self._each("dof"))
+        block = self.block
+        news = sum(block._shock_weights()) / 2
+        variance = (block._each("omega") + news) / (1 - block._each("beta"))
+        return variance if block.dof is None else variance * (1 - 2 / block._each("dof"))
 
-    def collapse(self, occupancy: Array, context: FitContext) -> Collapse:
-        square = self._typical_square()
-        thin = occupancy < jnp.minimum(len(trainable(self)) + 2, 0.5 * occupancy.mean())
-        return Collapse(thin, jnp.any(square < NARROW, 1), (square < CONSTANT) & ~context.dead)
+    def spreads(self) -> list[Spread]:
+        channels, variance = np.arange(self.block.n_channels), self._typical_square()[:, None]
+        return [Spread(channels, len(trainable(self.block)), variance=variance, is_recursive=True)]
 
-    def weak_prior(self, window: Window, weights: Array, context: FitContext) -> Array:
-        if self.n_regimes == 1:
-            return jnp.zeros(self.n_channels)
-        free, edge = free_of(self), jnp.zeros((self.n_regimes, self.n_channels), bool)
-        for name, (lower, upper) in self.bounds(context).items():
+    def weak_prior(self, window: Window, weights: Array) -> Array:
+        block = self.block
+        if block.n_regimes == 1:
+            return jnp.zeros(block.n_channels)
+        free, edge = free_of(block), jnp.zeros((block.n_regimes, block.n_channels), bool)
+        for name, (lower, upper) in self.bounds().items():
             reached = (free[name] < lower + 1e-6) | (free[name] > upper - 1e-6)
-            edge |= per_channel(reached & ~context.is_held(name, reached), *edge.shape)
+            edge |= per_channel(reached & ~self.context.is_held(name, reached), *edge.shape)
         # Under heavy tails, as many other rows are needed to keep a regime off a repeated value.
-        repeats = jnp.sum((self._typical_square() < NARROW) * weights.sum(1, keepdims=True), 0)
+        repeats = jnp.sum(
+            (self._typical_square() < NARROW_VARIANCE) * weights.sum(1, keepdims=True), 0
+        )
         return jnp.where(edge.any(0), jnp.maximum(WEAK_STRENGTH, repeats), 0)
 
-    def follows(self, context: FitContext) -> tuple[np.ndarray, int]:
-        how = Follows.SCALE if self.mean is None else Follows.CENTRE_AND_SCALE
-        if self.mean is not None and self.mean.size < self.omega.size and self.n_channels > 1:
+    def follows(self) -> tuple[np.ndarray, int]:
+        block = self.block
+        how = Follows.SCALE if block.mean is None else Follows.CENTRE_AND_SCALE
+        if block.mean is not None and block.mean.size < block.omega.size and block.n_channels > 1:
             how = Follows.NOTHING
-        return np.full(self.n_channels, how), Follows.NOTHING
+        return np.full(block.n_channels, how), Follows.NOTHING
 
-    def rescaled(self, y: Units, exog: Units) -> Self:
-        own = self.replace(omega=self.omega / y.scale**2)
-        if self.mean is None:
+    def rescaled(self, y: Units, exog: Units) -> Garch:
+        block = self.block
+        own = block.replace(omega=block.omega / y.scale**2)
+        if block.mean is None:
             return own
-        return own.replace(mean=_reduced(y.of(self._each("mean")), self.mean, jnp.mean))
+        return own.replace(mean=_reduced(y.of(block._each("mean")), block.mean, jnp.mean))
 
-    def sort_keys(self) -> tuple[Array, Array, Array]:
-        mean = self._each("mean")[:, 0]
-        return mean, mean, self.initial_state()[:, 0]
+    def sort_keys(self) -> SortKeys:
+        mean = self.block._each("mean")[:, 0]
+        return mean, mean, self.block.initial_state()[:, 0]
 
 
 def _reduced(values: Each, like: Array, reduction: Any) -> Array:

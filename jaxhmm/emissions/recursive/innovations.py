@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import betaln
 from jaxtyping import Array, Float
 
-from jaxhmm.emissions.base import TableEmission, sum_observed
+from jaxhmm.emissions.base import Emission, sum_observed
 from jaxhmm.emissions.noise import LOG_TWO_PI, Noise
 from jaxhmm.emissions.window import Window
 
@@ -105,7 +105,7 @@ class Innovations(NamedTuple):
         return (jnp.abs(draw) * jnp.where(2 * side < 1 - skew, skew - 1, skew + 1) - mean) / sd
 
 
-class ScaledInnovations(TableEmission):
+class ScaledInnovations(Emission):
     """One row of a `Garch`, once its variance is known."""
 
     mean: Each
@@ -124,7 +124,7 @@ class ScaledInnovations(TableEmission):
         draw = self.innovations.sample(key, regime, self.n_channels)
         return self.mean[regime] + jnp.sqrt(self.variance[regime]) * draw
 
-    def moments(self, exog: Array) -> tuple[Array, Array]:
+    def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return self.mean, self.variance
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:

@@ -7,12 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum, matmul, safe_log, total
-from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.linear.emission import LinearEmission
 from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, over_rows, rows_at
 from jaxhmm.inference.partial_rows import Conditioning
@@ -27,28 +24,6 @@ def companion(form: Linear, exog: Array) -> tuple[Array, Array]:
     slopes = slopes.at[:, :channels, : order * channels].set(form.slopes()[..., : order * channels])
     shift = form.intercept + matmul(form.exog, exog)
     return jnp.pad(shift, ((0, 0), (0, size - channels))), slopes
-
-
-def linear_part(emission: Emission) -> LinearEmission | None:
-    """The emission, or the one inside it, if that is a regression on its lags."""
-    while not isinstance(emission, LinearEmission):
-        if not isinstance(inner := getattr(emission, "emission", None), Emission):
-            return None
-        emission = inner
-    return emission
-
-
-def spectral_radii(emission: Emission) -> np.ndarray:
-    """Of each regime's companion matrix, on the host. Above 1, the regime is explosive."""
-    linear, regimes = linear_part(emission), emission.n_regimes
-    if linear is None or not linear.order:
-        return np.zeros(regimes)
-    ar, channels = np.asarray(vars(linear)["ar"], np.float64), linear.n_channels
-    if ar.ndim == 2:
-        ar, channels = ar[..., None, None], 1
-    matrices = np.tile(np.eye(linear.order * channels, k=-channels), (regimes, 1, 1))
-    matrices[:, :channels] = ar.swapaxes(1, 2).reshape(regimes, channels, -1)
-    return np.abs(np.linalg.eigvals(np.nan_to_num(matrices))).max(1)
 
 
 def responses(

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import float_dtype, larger, matmul, safe_log, total
+from jaxhmm.backend.numerics import float_dtype, gated, larger, matmul, safe_log, total
 from jaxhmm.chains.base import Chain
 from jaxhmm.chains.graphs import Graph, Paths
-from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core.distributions import Ask
 from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
@@ -67,10 +66,13 @@ class ExactEngine(Engine):
         if self.mixing == "dense":
             moved = safe_log(matmul(jnp.exp(belief.log_probs), self.chain.transition))  # type: ignore[attr-defined]
         else:
-            moved = LogSemiring(self.graph).push(
-                belief.log_probs[:, None], self.log_transitions(row)
-            )[:, 0]
-        first = belief.log_probs if row.covariates is None else self._log_initial(row.covariates)
+            # No transition leads into row 0, so its covariates need not suit one.
+            own = self if row.covariates is None else gated(belief.started, self)
+            logs = LogSemiring(self.graph)
+            moved = logs.push(belief.log_probs[:, None], own.log_transitions(row))[:, 0]
+        first = belief.log_probs
+        if row.covariates is not None:
+            first = gated(~belief.started, self)._log_initial(row.covariates)
         return jnp.where(belief.started, moved, first)
 
     def problem(self, belief: ExactBelief, rows: Rows, length: Length) -> Problem:
@@ -139,11 +141,12 @@ class ExactEngine(Engine):
 
     def _plain_prior(self, belief: ExactBelief) -> Float[Array, " states"] | None:
         """`log_prior` without logs, for a chain whose `initial` may hold zeros."""
-        if not isinstance(self.chain, MarkovChain) or self.chain.initial is None:
+        chain: Any = self.chain
+        if not chain.by_matrix or chain.initial is None:
             return None
-        graph, transitions = self.graph, self.graph.to_states(self.chain.transition)
+        graph, transitions = self.graph, self.graph.to_states(chain.transition)
         later = graph.merge(jnp.exp(belief.log_probs)[:, None] * transitions, total, 0.0)
-        return jnp.where(belief.started, later, graph.entered(self.chain.initial, 0.0))
+        return jnp.where(belief.started, later, graph.entered(chain.initial, 0.0))
 
     @property
     def shows_infinity(self) -> bool:

@@ -11,8 +11,6 @@ from jaxtyping import Array, Float
 from jaxhmm.backend import platform, xla
 from jaxhmm.backend.numerics import log_sum_exp
 from jaxhmm.chains.graphs import Paths
-from jaxhmm.chains.markov import MarkovChain
-from jaxhmm.core.estimation import FitContext, Weighted
 from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
 from jaxhmm.inference.exact.forward_backward.outputs import bounded_exp
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
@@ -34,7 +32,7 @@ def _(primals: tuple, tangents: tuple, *, request: Request) -> tuple[Array, Arra
     [problem], [change] = primals, tangents
     # Fisher's identity goes through logs, so it misses the derivative in a probability of 0.
     more = ["ahead"] * (change.prior is not None)
-    if isinstance(problem.chain, MarkovChain) and request.mixing != "dense":
+    if problem.chain.by_matrix and request.mixing != "dense":
         more += ["slopes"] * (change.chain.transition is not None)
     if sum(a.size for a in jax.tree.leaves(change.emission)) > problem.rows.y.size:
         # Such as a neural network: a gradient for each series would outweigh the weights.
@@ -89,9 +87,10 @@ def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> 
         window, weights = jax.tree.map(xla.laid_out, (window, weights))
     weights = jnp.where(window.usable, weights, 0)
     if anchor is None:
-        emitted = problem.emission.weighted_sum(Weighted(window, weights))
+        emitted = problem.emission.estimator().weighted_sum(window, weights)
     else:
-        emitted = problem.emission.expected(anchor.statistics(window, weights, FitContext()))
+        statistics = anchor.estimator().statistics(window, weights)
+        emitted = problem.emission.estimator().expected(statistics)
     return emitted + _chain_score(problem, found) + _score_at_zeros(problem, found)
 
 

@@ -10,14 +10,13 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import cast_floats, is_traced
 from jaxhmm.chains.base import Chain, reachable
 from jaxhmm.chains.durations import DurationChain
-from jaxhmm.chains.markov import MarkovChain
 from jaxhmm.core import compiled, forecasting
 from jaxhmm.core.compiled import Plan, Sizes
 from jaxhmm.core.model import Generative, States
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.emission import is_linear
 from jaxhmm.inference.exact import autoregression, decoding
 from jaxhmm.inference.exact.chain_ahead import ChainAhead
 from jaxhmm.inference.exact.engine import ExactEngine
@@ -80,7 +79,7 @@ class HMM(Generative):
         return Sizes(chain.n_regimes, *widths, emission.reads_log_table, emission.order, light=True)
 
     def hint(self) -> Mixing:
-        if not isinstance(self.chain, MarkovChain) or self.emission.memory:
+        if not self.chain.by_matrix or self.emission.memory:
             return "sparse"
         if is_traced(self.chain):
             return "unknown"
@@ -338,7 +337,7 @@ class HMM(Generative):
             [1.0, 0.75, 0.5625]
         """
         plan, arrays = self.plan()
-        if not isinstance(self.emission, LinearEmission):
+        if not is_linear(self.member(0).emission):
             raise ValueError(
                 "Impulse responses need an autoregression, "
                 f"but the emission is a {type(self.emission).__name__}."

@@ -12,7 +12,7 @@ from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.distributions import Ask, Draws, asking
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission, one_row
-from jaxhmm.emissions.linear.emission import LinearEmission
+from jaxhmm.emissions.linear.emission import is_linear
 from jaxhmm.emissions.recursive.base import StateAsExog
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference import partial_rows, predictive
@@ -88,7 +88,7 @@ class Simulation(NamedTuple):
     def _resting_history(self, state: Array) -> Array:
         """Row 0's lags: the mean of its regime, or zeros if that has none."""
         emission, graph = self.emission, self.chain.graph
-        if not isinstance(emission, LinearEmission):
+        if not is_linear(emission):
             return emission.first_lags()
         if emission.memory:
             path = jnp.unravel_index(state, (graph.regimes,) * (emission.memory + 1))
@@ -117,7 +117,7 @@ class Simulation(NamedTuple):
             carry: tuple[Array, DrawInputs], row: Rows, following: Rows, number: Array
         ) -> tuple:
             chain_key, row_key, pick_key = jax.random.split(jax.random.fold_in(key, number), 3)
-            if isinstance(self.emission, LinearEmission):
+            if is_linear(self.emission):
                 logs = jax.vmap(self._log_density, (0, 0, None))(*carry, row)
                 picked = _stratified(pick_key, jax.nn.softmax(jnp.where(number, logs, 0)), count)
                 carry = jax.tree.map(lambda array: array[picked], carry)
@@ -183,20 +183,20 @@ class Simulation(NamedTuple):
     def moments(self, key: Array) -> tuple[Array, Any, Any] | None:
         """Regime probabilities, means and variances; `None` if only plain draws can give them."""
         emission, past = self.emission, self.past
-        if isinstance(emission, LinearEmission):
+        if is_linear(emission):
             forecast = LinearForecast(emission.linear(), self.chain)
             probs, *found = forecast.moments(jnp.exp(self.log_first), past.history, *self[-2:])
             return self.chain.by_regime(probs), *found  # type: ignore[return-value]
         probs = self.chain.by_regime(self._state_probs())
-        if not emission.can_sample:
+        if not emission.traits.can_sample:
             return probs, None, None
-        if emission.row_moments(past.history, self._exog(past, rows_at(self.rows, 0))) is None:
+        if emission.moments(past.history, self._exog(past, rows_at(self.rows, 0))) is None:
             return None
 
         # Averages of each path's own moments, which are far less noisy than those of its draws.
         def averaged(y: Array, states: Array, pasts: DrawInputs, row: Rows) -> tuple[Array, Array]:
             def one(state: Array, past: DrawInputs) -> Any:
-                found = emission.row_moments(past.history, self._exog(past, row))
+                found = emission.moments(past.history, self._exog(past, row))
                 return jax.tree.map(lambda array: array[self._regime(state)], found)
 
             means, variances = jax.vmap(one)(states, pasts)

@@ -93,7 +93,7 @@ class KernelEngine(Engine):
         return Evidence(rows.y, history, ratios, peak, usable & finite)
 
     def moments(self, belief: KernelBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
-        if not self.emission.can_sample:
+        if not self.emission.traits.can_sample:
             return self.filter(belief, future, len(future.y))[1].probs, None, None
         return super().moments(belief, future, key)
 

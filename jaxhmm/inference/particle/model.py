@@ -188,7 +188,7 @@ def _chain(
     method: str | None,
 ) -> ClassProcess | MarkovChain:
     """`chain` with the options that are given, checked."""
-    if not isinstance(chain, ClassProcess | MarkovChain):
+    if not (isinstance(chain, ClassProcess) or getattr(chain, "by_matrix", False)):
         raise InputError(
             Option("chain"),
             f" must be a MarkovChain, not a {type(chain).__name__}; "

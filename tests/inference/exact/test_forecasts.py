@@ -11,7 +11,7 @@ from scipy import linalg, stats
 
 import jaxhmm as jh
 from jaxhmm.core import forecasting
-from jaxhmm.inference.exact.autoregression import spectral_radii
+from jaxhmm.fitting.hmm.collapse import spectral_radii
 
 KEY, MATRIX = jax.random.key(0), np.array([[0.8, 0.2], [0.4, 0.6]])
 LEVELS = np.array([0.001, 0.3, 0.99])

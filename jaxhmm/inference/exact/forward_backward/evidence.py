@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -62,14 +62,24 @@ class TileReader:
     own_emissions: bool
     hints: bool  # whether to give XLA's CPU compiler its hints
 
-    def _cut(self, array: Float[Array, "series length columns"], fill: Any) -> Array:
-        """(lanes, span * columns). XLA vectorises only the last axis, so a short one is merged."""
-        layout, flat = self.layout, array.reshape(len(array), -1)
-        if spare := layout.chunks * layout.span * array.shape[-1] - flat.shape[1]:
-            flat = self._apart(
-                partial(jnp.pad, pad_width=((0, 0), (0, spare)), constant_values=fill), flat
-            )
-        return flat.reshape(layout.lanes, -1)
+    def _cut(
+        self, array: Float[Array, "series length columns"], fill: Any, first: int = 0
+    ) -> Array:
+        """(lanes, span * columns), from row `first`. With no `fill`, the last row is repeated.
+
+        XLA vectorises only the last axis, so a short one is merged.
+        """
+        layout, flat = self.layout, array[:, first:].reshape(len(array), -1)
+        spare = layout.chunks * layout.span + first - array.shape[1]
+
+        def padded(flat: Array, last: Array) -> Array:
+            if fill is None:
+                return jnp.hstack([flat, jnp.tile(last, spare)])
+            return jnp.pad(flat, ((0, 0), (0, spare * last.shape[1])), constant_values=fill)
+
+        return (self._apart(padded, flat, array[:, -1]) if spare else flat).reshape(
+            layout.lanes, -1
+        )
 
     def _read(self, tile: Tile, array: Array, own: bool = False, extra: int = 0) -> Array:
         """A tile of what `_cut` gave, and `extra` more rows, as (columns, rows * width). For a
@@ -125,7 +135,7 @@ class TileReader:
             return semiring.encode(log_transitions_of(chain, semiring, covariates))
 
         if covariates is not None:
-            ahead = self._cut(covariates[:, 1:], BLANK.covariates)
+            ahead = self._cut(covariates, None, 1)
             return lambda tile: self._by_lane(
                 self._over_lanes(encoded, chain, own, tile, self._read(tile, ahead, own))
             )
@@ -142,7 +152,7 @@ class TileReader:
         prepare = eqx.filter_vmap(_prepared) if own else _prepared
         emission = self._in_lanes(prepare(self.problem.emission), own)
         y = self._cut(rows.y, BLANK.y)
-        exog = None if rows.exog is None else self._cut(rows.exog, BLANK.exog)
+        exog = None if rows.exog is None else self._cut(rows.exog, None)
         labels = None if rows.labels is None else self._cut(rows.labels[..., None], BLANK.labels)
         if order := self.problem.history.shape[1]:
             before = self.problem.history[:, ::-1].reshape(layout.series, 1, -1)

@@ -47,7 +47,7 @@ def run(
     padded = -(-length // size) * size
     following = None
     if covariates is not None:
-        following = jnp.pad(covariates[1:], ((0, padded + 1 - length), (0, 0))).T
+        following = jnp.pad(covariates, ((0, padded + 1 - length), (0, 0)), "edge")[1:].T
     log_transitions = log_transitions_of(problem.chain, semiring, following)
     transitions = semiring.encode(log_transitions)
     table = log_table_of(problem, graph)

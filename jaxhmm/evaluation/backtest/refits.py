@@ -69,7 +69,9 @@ class Refitter:
     def model(self, arrays: list[np.ndarray]) -> HMM:
         """A batch of models in the caller's precision, on the host."""
         model, precision = self.plan.model(arrays), float_dtype()
-        model = model.replace(emission=model.emission.storable(precision), **self.names._asdict())
+        model = model.replace(
+            emission=model.emission.estimator().storable(precision), **self.names._asdict()
+        )
         with np.errstate(over="ignore"):
             return jax.tree.map(
                 lambda leaf: leaf.astype(precision) if isinstance(leaf, np.ndarray) else leaf, model

@@ -205,7 +205,7 @@ def _fit_of(
             return jax.device_put(leaf.astype(precision) if leaf.dtype.kind == "f" else leaf)
 
     draws = drawn.models.replace(
-        emission=drawn.models.emission.storable(precision), **data.names._asdict()
+        emission=drawn.models.emission.estimator().storable(precision), **data.names._asdict()
     )
     model, draws = jax.tree.map(rounded, (averaging.representative(draws), draws))
     plan, arrays = model.plan()

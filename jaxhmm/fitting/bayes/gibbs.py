@@ -62,7 +62,9 @@ class Gibbs:
 
     def conjugates(self, model: HMM) -> tuple[Any, Any]:
         chain, emission = self.objective.of_chain, self.objective.of_emission
-        return model.chain.conjugate(chain), model.emission.conjugate(emission)
+        return model.chain.estimator(chain).conjugate(), model.emission.estimator(
+            emission
+        ).conjugate()
 
     def members(self, path: Array) -> Float[Array, "regimes rows"]:
         """1 where a row of a series is in a regime."""

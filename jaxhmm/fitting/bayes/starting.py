@@ -124,7 +124,9 @@ def _by_hierarchy(
 
     job = job_with(n_regimes=max(labelled, 1))
     emission = job.spec.plan.model([array[0] for array in job.arrays]).emission
-    flags = outliers.find(job.rows, emission.order, outliers.GROSS, emission.light_tails[None])
+    flags = outliers.find(
+        job.rows, emission.order, outliers.GROSS, emission.traits.light_tails[None]
+    )
     notices, rows = outliers.notices(job.rows, flags, data), job.rows.without(flags)
 
     def target_of(room: int) -> Target:

@@ -108,7 +108,9 @@ def is_conjugate(job: Job) -> bool:
     model = job.spec.plan.model([array[0] for array in job.arrays])
     entries = job.spec.restrictions.entries(model)
     blocks = (model.chain, CHAIN), (model.emission, EMISSION)
-    found = (block.conjugate(entries.context().part(prefix)) for block, prefix in blocks)
+    found = (
+        block.estimator(entries.context().part(prefix)).conjugate() for block, prefix in blocks
+    )
     return not entries.tied and all(each is not None for each in found)
 
 

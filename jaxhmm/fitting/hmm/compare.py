@@ -150,7 +150,7 @@ def _with_parts(data: Data, parts: list) -> Data:
 def _without_outliers(data: Data, emission: Emission) -> tuple[Data, tuple[Message, ...]]:
     """Or the criteria would only say which model gives an outlier the most room."""
     rows = FitRows.of(data, pooled=True)
-    flags = outliers.find(rows, emission.order, outliers.GROSS, emission.light_tails[None])
+    flags = outliers.find(rows, emission.order, outliers.GROSS, emission.traits.light_tails[None])
     parts = list(data.parts)
     for numbers, own in zip(rows.numbers, flags, strict=True):
         for number, flagged in zip(numbers, own, strict=True):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxhmm.core import status
 from jaxhmm.core.estimation import FitContext
+from jaxhmm.fitting.hmm import collapse
 from jaxhmm.fitting.hmm.repeats import Repeats
 from jaxhmm.fitting.hmm.restrictions import EMISSION
 from jaxhmm.fitting.hmm.search.degeneracy import COLLAPSED, THIN, UNDEFINED
@@ -14,7 +15,6 @@ from jaxhmm.fitting.hmm.search.objective import spare_rows
 from jaxhmm.fitting.hmm.search.programs import Outcome
 from jaxhmm.fitting.hmm.search.waves import Job
 from jaxhmm.fitting.hmm.training import FitRows
-from jaxhmm.inference.exact.autoregression import spectral_radii
 from jaxhmm.inputs.messages import InputError, Message, Option, Place
 from jaxhmm.inputs.series import Data
 
@@ -56,9 +56,9 @@ def check_data(data: Data, job: Job, model: Any) -> None:
             f"of order {emission.order}.",
         )
     rows, shortage = usable * sizes.regimes**job.spec.penalised, None
-    if emission.shortage(rows, FitContext()):  # restrictions can only make it less
+    if collapse.shortage(emission, rows, FitContext()):  # restrictions can only make it less
         context = job.spec.restrictions.entries(model).context().part(EMISSION)
-        shortage = emission.shortage(rows, context)
+        shortage = collapse.shortage(emission, rows, context)
     if shortage:
         raise CannotSupport(Option("y"), f" has {usable} usable rows, too few for ", shortage)
     if not seen.all():
@@ -189,7 +189,7 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Message]:
             yield Message(
                 place, " is constant or a combination of other columns, so it adds nothing."
             )
-    radii = spectral_radii(job.spec.plan.model(found.arrays).emission)
+    radii = collapse.spectral_radii(job.spec.plan.model(found.arrays).emission)
     if len(explosive := np.flatnonzero(radii > 1)):
         root = f"lags have a root of modulus {radii.max():.4g}"
         yield Message(

@@ -183,7 +183,7 @@ def _emission(parts: list, blueprint: Blueprint, asked: dict[str, Any], data: Da
         if isinstance(family, Emission):
             own = (
                 {"order": family.order}
-                | family.options()
+                | family.traits.options
                 | ({"exog": None} if family.n_exog else {})
             )
             obeyed |= {name for name, value in asked.items() if own.get(name, ...) == value}
@@ -255,7 +255,9 @@ def adopted(start: HMM, options: dict[str, Any]) -> HMM:
     """`start`, once the other options are known to agree with it."""
     one, initial = start.member(0), options.get("initial")
     own = (
-        NEUTRAL | {"n_regimes": one.n_regimes, "order": one.emission.order} | one.emission.options()
+        NEUTRAL
+        | {"n_regimes": one.n_regimes, "order": one.emission.order}
+        | one.emission.traits.options
     )
     for name, value in options.items():
         single = name == "covariance" and one.n_channels == 1

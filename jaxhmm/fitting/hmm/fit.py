@@ -174,7 +174,7 @@ def job_of(data: Data, options: FitOptions, model: HMM) -> tuple[Job, repeats.Re
         whole_rows=concrete and _has_whole_rows(rows),
     )
     channels = (
-        one.emission.can_collapse
+        one.emission.traits.can_collapse
         if concrete and not is_traced(one)
         else np.zeros(plan.sizes.channels, bool)
     )
@@ -238,7 +238,7 @@ def reviewed(
         notices += diagnosis.atom_notices(repeated, data) if atoms[0] else []
         if held[0]:
             emission = job.spec.plan.model(found.arrays).emission
-            light = bool((emission.light_tails & emission.can_collapse).all())
+            light = bool((emission.traits.light_tails & emission.traits.can_collapse).all())
             notices.append(diagnosis.prior_notice(bool(thin[0]), light))
         notices += diagnosis.notices(found, job, data)
     else:

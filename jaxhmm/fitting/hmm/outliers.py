@@ -103,8 +103,8 @@ def only(rows: FitRows, flags: Flags, fits: np.ndarray) -> Flags:
 def escape(job: Job, first: Outcome) -> tuple[Job, Outcome, Flags]:
     """For each fit that gross outliers have spoilt, the job and the outcome without them."""
     emission, rows = job.spec.plan.model([array[0] for array in job.arrays]).emission, job.rows
-    trapped = first.trapped[:, None] & (emission.can_collapse | emission.light_tails)
-    flags = find(rows, emission.order, OVERWHELMING, ~trapped & emission.light_tails)
+    trapped = first.trapped[:, None] & (emission.traits.can_collapse | emission.traits.light_tails)
+    flags = find(rows, emission.order, OVERWHELMING, ~trapped & emission.traits.light_tails)
     if trapped.any():
         flags = list(map(np.logical_or, flags, find(rows, emission.order, GROSS, trapped, SHARE)))
     if not (tried := by_fit(rows, flags)).any():

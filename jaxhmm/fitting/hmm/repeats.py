@@ -14,8 +14,8 @@ import numpy as np
 from jaxhmm.backend.numerics import where_flagged
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.parameters import assemble
-from jaxhmm.emissions.base import QUIETEST
 from jaxhmm.emissions.inflated import ZeroInflated
+from jaxhmm.fitting.hmm.collapse import QUIETEST
 from jaxhmm.fitting.hmm.search import waves
 from jaxhmm.fitting.hmm.search.degeneracy import FEWEST_REPEATS, SOUND
 from jaxhmm.fitting.hmm.search.programs import Outcome

@@ -122,11 +122,11 @@ class HMMFit(Fit):
         """With NaN on a boundary, and 0 where an entry is held."""
         coordinates, occupancy = self._coordinates, np.asarray(self.occupancy)
         model, held = coordinates.anchor, coordinates.flat(coordinates.entries.held, np)
-        masks = prefixed(model.chain.on_boundary(occupancy), CHAIN)
-        masks |= prefixed(model.emission.on_boundary(occupancy), EMISSION)
+        masks = prefixed(model.chain.estimator().on_boundary(occupancy), CHAIN)
+        masks |= prefixed(model.emission.estimator().on_boundary(occupancy), EMISSION)
         edge = coordinates.flat(masks, np) & ~held
         with widest_floats():
-            moving, smooth = self._independent & ~edge, model.emission.is_smooth
+            moving, smooth = self._independent & ~edge, model.emission.traits.smooth
             found = uncertainty(self._job(), moving, smooth, robust)
         edge |= found.at_bound
         covariance = np.where(edge | edge[:, None], np.nan, found.covariance)
@@ -205,7 +205,7 @@ def report(job: Job, outcome: Outcome, names: Names, precision: Any, notices: tu
         outcome, given = jax.tree.map(lambda array: array[0], (outcome, given))
     model, history = job.spec.plan.model(outcome.arrays), outcome.history
     if concrete:
-        model = model.replace(emission=model.emission.storable(precision))
+        model = model.replace(emission=model.emission.estimator().storable(precision))
         history = history[..., : np.isfinite(history).sum(-1).max()]
 
     def rounded(leaf: Any) -> Any:

@@ -83,7 +83,7 @@ class Restrictions:
         shared = {
             path: np.broadcast_to(~(named[path] | held[path]).any(0), item.value.shape)
             for path, item in prefixed(trainable(model.emission), EMISSION).items()
-            if item.role not in roles and item.value.shape[:1] == (regimes,) and regimes > 1
+            if item.role not in roles and item.by_regime(regimes) and regimes > 1
         }
         return Entries(*map(_with_any, (held, shared, self._groups(model))))
 
@@ -122,7 +122,7 @@ class Restrictions:
         each = [
             (entries.shared.get(path, False) | entries.held.get(path, False) * _alike(item.value))
             for path, item in prefixed(trainable(model.emission), EMISSION).items()
-            if item.value.shape[:1] == (regimes,)
+            if item.by_regime(regimes)
         ]
         if entries.shared and all(np.all(same) for same in each):
             roles = {item.role for item in trainable(model.emission).values()}
@@ -161,7 +161,10 @@ class Restrictions:
 
 def reference_entries(model: HMM) -> Masks:
     """The entries that are held by construction."""
-    chain, emission = model.chain.reference_entries(), model.emission.reference_entries()
+    chain, emission = (
+        model.chain.estimator().reference_entries(),
+        model.emission.estimator().reference_entries(),
+    )
     return prefixed(chain, CHAIN) | prefixed(emission, EMISSION)
 
 

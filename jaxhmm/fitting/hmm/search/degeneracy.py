@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.fitting.hmm.collapse import collapse
 from jaxhmm.fitting.hmm.search.em import Iterate
 from jaxhmm.fitting.hmm.search.objective import Objective
 
@@ -23,7 +24,7 @@ def judge(objective: Objective, found: Iterate) -> tuple[Int[Array, ""], Float[A
     """The grade of a point, its score beside others, and whether its thin regimes are episodes."""
     given, rows, stay = objective.setting.given, found.occupancy, found.stay
     emission = objective.coordinates.build(found.point).emission
-    thin, narrow, constant = emission.collapse(rows, objective.of_emission)
+    thin, narrow, constant = collapse(emission, rows, objective.of_emission)
     # Beside a density, a constant regime has no bound on its likelihood. Unless the data's
     # resolution or atoms make the two comparable, only persistence shows that it is real.
     repeats = constant.any(1) & (rows > FEWEST_REPEATS - 0.5)

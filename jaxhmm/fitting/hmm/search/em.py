@@ -106,7 +106,7 @@ class Run(NamedTuple):
 
 
 def first_phase(objective: Objective) -> int:
-    return EM if objective.coordinates.anchor.emission.uses_em else QUASI_NEWTON
+    return EM if objective.coordinates.anchor.emission.estimator().uses_em else QUASI_NEWTON
 
 
 def step(objective: Objective, run: Run) -> Run:

@@ -38,11 +38,15 @@ def excerpt(batches: tuple[Padded, ...], regimes: int) -> Padded:
         centres = jnp.append(centres, labelled - jnp.asarray(offsets)[series])
     first = jnp.clip(centres - size // 2, 0, jnp.maximum(lengths[which] - size, 0))
     kept = jnp.minimum(lengths[which], size)
-    rows = (jnp.asarray(offsets)[which] + first)[:, None] + np.arange(size)
+    rows = (jnp.asarray(offsets)[which] + first)[:, None] + jnp.minimum(
+        np.arange(size), kept[:, None] - 1
+    )
     real = np.arange(size) < kept[:, None]
     picked = (
-        None
+        a
         if a is None
+        else a[rows]
+        if blank is None
         else jnp.where(real.reshape(*real.shape, *[1] * (a.ndim - 1)), a[rows], blank)
         for a, blank in zip(flat, BLANK, strict=True)
     )

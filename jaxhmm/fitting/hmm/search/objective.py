@@ -13,7 +13,6 @@ from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import if_any, select
 from jaxhmm.chains.base import Transitions
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.estimation import Weighted
 from jaxhmm.core.paths import prefixed, within
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, Restrictions
@@ -175,7 +174,7 @@ class Objective:
             weights = window.usable[None].astype(window.y.dtype)
             pairs = jnp.zeros((1, 1, 1 if covariates is None else covariates.shape[1]))
             first = jnp.zeros((sum(len(batch.lengths) for batch in batches), 1))
-            value = model.emission.weighted_sum(Weighted(window, weights))
+            value = model.emission.estimator().weighted_sum(window, weights)
             return Expectations(value, weights, pairs, first)
         engine = model.engine(self.spec.mixing)
 
@@ -226,9 +225,9 @@ class Objective:
             new = initialise.with_labels(new, known, 1e-4 ** (start.fresh * draws[6]))
         new = jnp.where(usable, jnp.where(start.single, 1 / self.regimes, new), 0)
         transition = initialise.first_transition(new, start.fresh, draws)
-        chain = model.chain.start(transition, self.of_chain)
-        chain = chain.with_first(jnp.ones(self.regimes), self.of_chain)
-        emission = model.emission.start(window, new, draws[7], self.of_emission)
+        chain = model.chain.estimator(self.of_chain).start(transition)
+        chain = chain.estimator(self.of_chain).with_first(jnp.ones(self.regimes))
+        emission = model.emission.estimator(self.of_emission).start(window, new, draws[7])
         paths = len(weights) // self.regimes
         return model.replace(chain=chain, emission=emission), jnp.repeat(new / paths, paths, 0)
 
@@ -251,34 +250,41 @@ class Objective:
         chain, emission, transitions = model.chain, model.emission, self.observations.transitions
         value = log_likelihood
         if self.spec.penalised:
-            value += emission.log_prior(window, self.of_emission)
-            value += chain.log_prior(transitions, self.of_chain)
+            value += emission.estimator(self.of_emission).log_prior(window)
+            value += chain.estimator(self.of_chain).log_prior(transitions)
             if getattr(chain, "initial", None) is not None:
                 possible = self._log_initial(chain) > -jnp.inf
                 imaginary = self.of_chain.strength * possible / possible[0].sum() / len(first)
                 first += imaginary
                 value += self._first_term(chain, imaginary + 0 * first)
-        of_chain = chain.statistics(transitions, pairs, self.of_chain)
-        of_emission = emission.statistics(window, weights, self.of_emission)
+        of_chain = chain.estimator(self.of_chain).statistics(transitions, pairs)
+        of_emission = emission.estimator(self.of_emission).statistics(window, weights)
         occupancy, begun = self.by_regime(weights.sum(1)), self.by_regime(first.sum(0))
         shares = (occupancy + 1e-9) / (occupancy + 1e-9).sum()
 
         def expected(point: Point) -> Array:
             moved = coordinates.build(point)
-            chain_part = moved.chain.expected(of_chain) + self._first_term(moved.chain, first)
-            return chain_part + moved.emission.expected(of_emission)
+            chain_part = moved.chain.estimator().expected(of_chain) + self._first_term(
+                moved.chain, first
+            )
+            return chain_part + moved.emission.estimator().expected(of_emission)
 
         def precondition(gradient: Point) -> Point:
             free = coordinates.apportioned(gradient, shares)
-            step = chain.precondition(of_chain, within(free, CHAIN), self.of_chain)
-            step = prefixed(chain.precondition_first(step, within(free, CHAIN), begun), CHAIN)
-            rest = emission.precondition(of_emission, within(free, EMISSION), self.of_emission)
+            step = chain.estimator(self.of_chain).precondition(of_chain, within(free, CHAIN))
+            step = prefixed(
+                chain.estimator().precondition_first(step, within(free, CHAIN), begun), CHAIN
+            )
+            rest = emission.estimator(self.of_emission).precondition(
+                of_emission, within(free, EMISSION)
+            )
             return coordinates.averaged(step | prefixed(rest, EMISSION), shares)
 
-        moved = chain.maximise(of_chain, self.of_chain).with_first(begun, self.of_chain)
+        moved = chain.estimator(self.of_chain).maximise(of_chain)
+        moved = moved.estimator(self.of_chain).with_first(begun)
         best = model.replace(
             chain=select(start.due, chain, moved),
-            emission=emission.maximise(of_emission, self.of_emission),
+            emission=emission.estimator(self.of_emission).maximise(of_emission),
         )
         maximised = coordinates.locate(best, shares)
         # An M-step knows nothing of ties, so it would lead tied parameters astray.

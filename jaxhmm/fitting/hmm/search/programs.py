@@ -18,8 +18,9 @@ from jaxhmm.backend.numerics import cast_floats, log_sum_exp, map_in_batches, sa
 from jaxhmm.core import compiled
 from jaxhmm.core.constraints import Probability
 from jaxhmm.core.paths import parameters_of, prefixed, trainable, with_parameters
-from jaxhmm.emissions.base import weighted_moments
+from jaxhmm.emissions.estimator import weighted_moments
 from jaxhmm.emissions.linear import gaps
+from jaxhmm.fitting.hmm.collapse import collapse, noise_limits
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION
 from jaxhmm.fitting.hmm.search import multistart
 from jaxhmm.fitting.hmm.search.degeneracy import SOUND, THIN, persists
@@ -123,10 +124,10 @@ def _begin(spec: Specification, draws: Array, brief: Brief) -> tuple[Setting, tu
     }
     anchor = with_parameters(converted, values)
     resolution = given.resolution / scaling.y.scale
-    floor, dead = anchor.emission.noise_limits(some_steps(batches), resolution, dead)
+    floor, dead = noise_limits(anchor.emission, some_steps(batches), resolution, dead)
     context, coordinates = entries.context(floor=floor), Parameterisation(anchor, entries, scaling)
-    bounds = prefixed(anchor.chain.bounds(context.part(CHAIN)), CHAIN)
-    bounds |= prefixed(anchor.emission.bounds(context.part(EMISSION)), EMISSION)
+    bounds = prefixed(anchor.chain.estimator(context.part(CHAIN)).bounds(), CHAIN)
+    bounds |= prefixed(anchor.emission.estimator(context.part(EMISSION)).bounds(), EMISSION)
     lower, upper = (
         coordinates.flat({path: pair[side] for path, pair in bounds.items()}).astype(floor.dtype)
         for side in (0, 1)
@@ -171,7 +172,7 @@ def rough_weights(model: Any, window: Any, occupancy: Array) -> tuple[Array, Arr
 
 def sorting(objective: Objective, model: Any, weights: Array) -> tuple[Array, Array]:
     """The regimes by the first channel's level or variance; "either" takes the wider gap."""
-    if (keys := model.emission.sort_keys()) is None:
+    if (keys := model.emission.estimator().sort_keys()) is None:
         mean, variance = weighted_moments(
             objective.observations.window, objective.by_regime(weights)
         )
@@ -202,14 +203,16 @@ def _counted(objective: Objective) -> tuple[Array, Array, tuple[Array, Array]]:
             mask &= ~columns
         total += mask.sum().astype(jnp.int32)
         if path.startswith(EMISSION):
-            own = mask[0] if mask.shape[:1] == (objective.regimes,) else mask
+            own = mask[0] if items[path].by_regime(objective.regimes) else mask
             single += own.sum().astype(jnp.int32)
     return total - (int(coordinates.ties.count) if coordinates.ties else 0), single, idle
 
 
 def _jacobian(objective: Objective, weight: Any = 1) -> Array:
     """What the log-likelihood gains from being taken in standard units."""
-    measured = objective.coordinates.anchor.emission.measured(objective.observations.window)
+    measured = objective.coordinates.anchor.emission.estimator().measured(
+        objective.observations.window
+    )
     return jnp.sum(weight * measured.sum(1) * jnp.log(objective.setting.scaling.y.scale))
 
 
@@ -219,10 +222,10 @@ def _finish(spec: Specification, brief: Brief, setting: Setting, stage: Stage) -
     model, occupancy = objective.coordinates.build(best.found.point), best.found.occupancy
     window, context = observations.window, objective.of_emission
     weights = rough_weights(model, window, occupancy)[1]
-    strength = model.emission.weak_prior(window, weights, context)
-    (thin, _, constant), by_variance = model.emission.collapse(occupancy, context), jnp.bool(False)
+    strength = model.emission.estimator(context).weak_prior(window, weights)
+    (thin, _, constant), by_variance = collapse(model.emission, occupancy, context), jnp.bool(False)
     chain_runs_off, in_runs = (
-        model.chain.runs_off(),
+        model.chain.estimator().runs_off(),
         jnp.all(persists(best.found) | ~constant.any(1)),
     )
     if spec.sort_by is not None:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul
-from jaxhmm.emissions.base import Follows
+from jaxhmm.emissions.estimator import Follows
 from jaxhmm.fitting.hmm.restrictions import CHAIN, EMISSION, Entries
 from jaxhmm.fitting.hmm.training import Padded
 from jaxhmm.inputs.series import Rows
@@ -31,8 +31,10 @@ class Scaling(NamedTuple):
 
     def model(self, model: Any) -> Any:
         """The model that says of the rows in these units what `model` says of the rows."""
-        chain = model.chain.rescaled(self.covariates) or model.chain
-        return model.replace(chain=chain, emission=model.emission.rescaled(self.y, self.exog))
+        chain = model.chain.estimator().rescaled(self.covariates) or model.chain
+        return model.replace(
+            chain=chain, emission=model.emission.estimator().rescaled(self.y, self.exog)
+        )
 
 
 def end_to_end(batches: tuple[Padded, ...], role: str) -> Float[Array, "rows columns"]:
@@ -53,10 +55,12 @@ def scaling_of(
     """Robust units, as far as the model can follow them; and the channels that never vary."""
     # A tied level is no more free to move than a shared one.
     context = entries.context()._replace(shared=entries.shared | entries.tied)
-    y, exog = model.emission.follows(context.part(EMISSION))
+    y, exog = model.emission.estimator(context.part(EMISSION)).follows()
     covariates = Follows.NOTHING
-    if model.chain.n_covariates and model.chain.rescaled(_unchanged(model.chain.n_covariates)):
-        covariates = Follows(1 + model.chain.can_centre(context.part(CHAIN)))
+    if model.chain.n_covariates and model.chain.estimator().rescaled(
+        _unchanged(model.chain.n_covariates)
+    ):
+        covariates = Follows(1 + model.chain.estimator(context.part(CHAIN)).can_centre())
 
     def units(role: str, how: Any) -> tuple[Units, Any]:
         if getattr(batches[0].rows, role) is None:

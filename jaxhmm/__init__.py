@@ -117,13 +117,13 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.evaluation.likelihood_ratio import likelihood_ratio_test as likelihood_ratio_test
     from jaxhmm.evaluation.sweep import sweep as sweep
     from jaxhmm.fitting.bayes.fit import fit_bayes as fit_bayes
+    from jaxhmm.fitting.fit import fit as fit
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
     from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
     from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm
-    from jaxhmm.fitting.prior import Prior as Prior
-    from jaxhmm.fitting.fit import fit as fit
     from jaxhmm.fitting.kernel import fit_kernel as fit_kernel
     from jaxhmm.fitting.labelled.fit import fit_labelled as fit_labelled
+    from jaxhmm.fitting.prior import Prior as Prior
     from jaxhmm.fitting.tuning import tune as tune
     from jaxhmm.inference.exact.model import HMM as HMM
     from jaxhmm.inference.kernel.model import KernelHMM as KernelHMM

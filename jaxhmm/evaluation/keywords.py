@@ -5,10 +5,10 @@ from typing import Any, Literal, TypedDict
 
 from jaxtyping import Array, ArrayLike
 
+from jaxhmm.core.model import Model
 from jaxhmm.fitting.hmm.families import Family
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.prior import Prior
-from jaxhmm.core.model import Model
 from jaxhmm.inputs.messages import InputError, Option
 
 

@@ -13,10 +13,10 @@ from jaxhmm.backend.numerics import cast_floats, float_dtype, is_traced, widest_
 from jaxhmm.core.parameters import Block, check_count
 from jaxhmm.emissions.base import Emission
 from jaxhmm.evaluation.keywords import ModelKeywords, options_for_each
-from jaxhmm.fitting.hmm import families
 from jaxhmm.fitting.fit import fit_data
-from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.hmm import families
 from jaxhmm.fitting.hmm.report import HMMFit
+from jaxhmm.fitting.options import FitOptions
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Option

@@ -9,6 +9,7 @@ import numpy as np
 from jaxhmm.chains.base import Chain
 from jaxhmm.core.paths import Masks, prefixed
 from jaxhmm.emissions.base import Emission
+from jaxhmm.inference.exact.model import HMM
 
 
 def blocks_of(model: Any, kind: Any = Chain | Emission) -> dict[str, Any]:
@@ -34,6 +35,12 @@ def reference_entries(model: Any) -> Masks:
 def on_boundary(model: Any, occupancy: np.ndarray) -> Masks:
     """The estimates that have run to the edge of their set, so have no standard error."""
     return _gathered(model, lambda estimator: estimator.on_boundary(occupancy))
+
+
+def support_of(model: Any) -> Any:
+    """The values that each channel can take, where it is known that an emission sees them."""
+    is_known = isinstance(model, HMM) and not model.sizes().log_table
+    return model.emission.support if is_known else None
 
 
 def storable(model: Any, precision: np.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""What a fit of any model says about its data: refusals before and after the search, and notices."""
+"""What a fit of any model says about its data: refusals around the search, and notices."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -78,7 +78,10 @@ def unresolved(outcome: Outcome, rows: FitRows) -> Any:
     """The fits whose model the caller's precision could not use on their rows."""
     xp, found = namespace(), []
     for y, noise in zip(rows.flat(xp=xp), rows.by_part(outcome.noise), strict=True):
-        sizes, limit = xp.abs(y[:, :: 1 + y.shape[1] // 256]), status.resolution_limit(noise[:, None])
+        sizes, limit = (
+            xp.abs(y[:, :: 1 + y.shape[1] // 256]),
+            status.resolution_limit(noise[:, None]),
+        )
         excess = (sizes > limit).sum(1) - (sizes <= limit).sum(1)
         found.append((excess >= status.UNRESOLVED_ROWS).any(1))
     return rows.by_fit(found)

@@ -20,6 +20,7 @@ from jaxhmm.core import dispatch, status
 from jaxhmm.core.model import Model
 from jaxhmm.core.paths import trainable
 from jaxhmm.fitting import diagnosis
+from jaxhmm.fitting.blocks import support_of
 from jaxhmm.fitting.hmm import diagnosis as hmm_diagnosis
 from jaxhmm.fitting.hmm import estimate as hmm
 from jaxhmm.fitting.hmm.report import HMMFit
@@ -166,11 +167,10 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
 
 def _checked(job: Job, data: Data, model: Any) -> Job:
     """Refuse rows that cannot be fitted. Where each series has its own fit, it fails by itself."""
-    sizes, is_hmm = job.spec.plan.sizes, hmm.applies_to(model)
-    support = model.emission.support if is_hmm and not sizes.log_table else None
+    sizes, support = job.spec.plan.sizes, support_of(model)
     if job.rows.pooled:
         usable = diagnosis.usable_rows(data, sizes, support)
-        if is_hmm:
+        if hmm.applies_to(model):
             hmm_diagnosis.check_rows(usable, job, model)
         diagnosis.check_varies(job.rows, sizes.regimes)
     elif support is not None:

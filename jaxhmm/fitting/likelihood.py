@@ -106,7 +106,7 @@ class LikelihoodProblem(Problem):
 
     @classmethod
     def is_smooth(cls, model: Any) -> bool:
-        """Whether there are second derivatives, in coordinates whose scale is known to be near 1."""
+        """Whether there are second derivatives, in coordinates whose scale is near 1."""
         return False
 
     @property
@@ -169,7 +169,9 @@ class LikelihoodProblem(Problem):
             return self._perturbed(point, a_row, filtered.occupancy, start.draws)
 
         details = likelihood, filtered
-        return Evaluation(value, gradient, precondition, propose if self.restarts else None, details)
+        return Evaluation(
+            value, gradient, precondition, propose if self.restarts else None, details
+        )
 
     def _of_one_row(self, information: Point, filtered: Filtered) -> Point:
         """Each coordinate's information in one row. The largest regime speaks for all."""
@@ -210,7 +212,7 @@ class LikelihoodProblem(Problem):
 
             return jax.vmap(one)(labels).reshape(regimes, regimes, 2)
 
-        # What is impossible goes unlabelled, since even a term of no weight would spoil the gradient.
+        # What is impossible goes unlabelled: even with no weight, it would spoil the gradient.
         possible = jnp.isfinite(jax.lax.stop_gradient(log_pairs(engine, pairs)).sum(2))
         counts = given.chain_strength / jnp.maximum(possible.sum(1, keepdims=True), 1)
         counts = possible * (counts + given.stickiness * jnp.eye(regimes))

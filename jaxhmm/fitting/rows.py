@@ -96,7 +96,9 @@ class FitRows(Block):
     def with_y(self, arrays: list[Any]) -> "FitRows":
         """These rows with other values in each batch."""
         pairs = zip(self.batches, arrays, strict=True)
-        return self.replace(batches=tuple(Padded(b.rows._replace(y=y), b.lengths) for b, y in pairs))
+        return self.replace(
+            batches=tuple(Padded(b.rows._replace(y=y), b.lengths) for b, y in pairs)
+        )
 
     def without(self, flags: list[Any]) -> "FitRows":
         """These rows with some values of each batch missing."""

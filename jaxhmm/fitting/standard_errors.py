@@ -36,7 +36,9 @@ def _effort(instance: Instance, *_: object) -> xla.Effort:
 
 
 @traces.kept(0, _effort)
-def _evaluated(instance: Instance, points: Float[Array, "points coordinates"]) -> tuple[Array, Array]:
+def _evaluated(
+    instance: Instance, points: Float[Array, "points coordinates"]
+) -> tuple[Array, Array]:
     # One point fills a CPU's cache, but leaves an accelerator idle.
     most = VALUES_AT_ONCE // instance.numbers if platform.is_accelerator() else 1
     with instance.opened() as problem:

@@ -204,7 +204,9 @@ class _QuasiNewton(_Loop):
         problem = LossProblem(self.loss, coordinates)
         return Run.at(problem, problem.origin, self.steps + 1, jnp.zeros(0))
 
-    def _advance(self, coordinates: Coordinates, run: Run, key: None, until: Any) -> tuple[Run, Any]:
+    def _advance(
+        self, coordinates: Coordinates, run: Run, key: None, until: Any
+    ) -> tuple[Run, Any]:
         step = functools.partial(optimiser.step, LossProblem(self.loss, coordinates))
         run = jax.lax.while_loop(lambda run: run.is_going & (run.steps < until), step, run)
         return run, ~run.is_going

@@ -4,10 +4,9 @@ import jax
 import numpy as np
 
 from jaxhmm.backend.numerics import widest_floats
-from jaxhmm.fitting.hmm import fit
-from jaxhmm.fitting.hmm.options import FitOptions
-from jaxhmm.fitting.hmm.search import waves
-from jaxhmm.fitting.hmm.search.objective import Objective, Start
+from jaxhmm.fitting.fit import job_of
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.search import schedule
 from jaxhmm.inputs import series
 
 
@@ -17,18 +16,18 @@ def em_values(model, y, steps, **inputs):
     Every step is taken, whether or not it gains. `inputs` are `exog`, `covariates` and `labels`.
     """
     options, data = FitOptions(start=model), series.read(y, **inputs)
+
+    @jax.jit
+    def values(instance):
+        problem = instance.problem()
+
+        def step(point, _):
+            found = problem.evaluate(point)
+            return found.propose().clip(problem.lower, problem.upper), found.value
+
+        return jax.lax.scan(step, problem.origin, length=steps + 1)[1]
+
     with widest_floats():
-        job, _ = fit.job_of(data, options, options.template(data))
-        setting, observations = waves.prepared(job)
-
-        @jax.jit
-        def values(setting, observations):
-            objective = Objective(job.spec, setting, observations)
-
-            def step(point, _):
-                found = objective.evaluate(point, Start(False, False, False, np.zeros(1)))
-                return found.maximised.clip(setting.lower, setting.upper), found.value
-
-            return jax.lax.scan(step, setting.origin, length=steps + 1)[1]
-
-        return np.asarray(values(setting, observations))
+        return np.asarray(
+            values(schedule.instance_of(job_of(data, options, options.template(data))))
+        )

@@ -12,14 +12,14 @@ from jaxhmm.backend.numerics import float_dtype, where_flagged, widest_floats
 from jaxhmm.core import compiled
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.constraints import simplex
+from jaxhmm.core.model import Model
 from jaxhmm.core.paths import parameters_of, with_parameters
 from jaxhmm.core.results import Posterior, State
-from jaxhmm.fitting.hmm import fit
+from jaxhmm.fitting import blocks
+from jaxhmm.fitting.fit import job_of, solved
 from jaxhmm.fitting.options import FitOptions
-from jaxhmm.fitting.hmm.search import waves
-from jaxhmm.fitting.hmm.search.degeneracy import COLLAPSED, THIN, UNDEFINED
+from jaxhmm.fitting.problem import COLLAPSED, THIN, UNDEFINED
 from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Data, Names, Rows
 
 # A refit starts with no estimated probability below this many expected rows, or it could never
@@ -42,7 +42,7 @@ class Estimates(NamedTuple):
     """One fit for each series, on the host, in the precision and the form of the search."""
 
     arrays: list[np.ndarray]
-    grade: np.ndarray  # see `degeneracy`
+    grade: np.ndarray  # `SOUND` to `UNDEFINED`
     constant: np.ndarray  # whether each channel has a regime with no noise
 
 
@@ -66,14 +66,10 @@ class Refitter:
     def usable(self) -> np.ndarray:
         return self.estimates.grade < COLLAPSED
 
-    def model(self, arrays: list[np.ndarray]) -> HMM:
+    def model(self, arrays: list[np.ndarray]) -> Model:
         """A batch of models in the caller's precision, on the host."""
-        model, precision = self.plan.model(arrays), float_dtype()
-        model = model.replace(emission=model.emission.storable(precision), **self.names._asdict())
-        with np.errstate(over="ignore"):
-            return jax.tree.map(
-                lambda leaf: leaf.astype(precision) if isinstance(leaf, np.ndarray) else leaf, model
-            )
+        model = blocks.storable(self.plan.model(arrays), float_dtype())
+        return model.replace(**self.names._asdict())
 
     def refit(self, training: Span, recent: Span, searching: np.ndarray) -> np.ndarray:
         """Climb from each model in use, and say which were replaced. A collapse replaces none.
@@ -97,24 +93,28 @@ class Refitter:
         return (found.grade < COLLAPSED) & (found.grade <= self.estimates.grade)
 
     def _fitted(
-        self, span: Span, options: FitOptions, model: HMM, atoms: bool | None = False
+        self, span: Span, options: FitOptions, model: Model, atoms: bool | None = False
     ) -> tuple[Job, Estimates]:
         data = Data([span.rows], False, self.names)
         with widest_floats():
-            job, repeated = fit.job_of(data, options, model)
-            if atoms is False:
+            job = job_of(data, options, model)
+            if atoms is False and job.repeats is not None:
                 # It is too late to give a much repeated value a probability of its own, so there
                 # is nothing to weigh a new regime on it against.
                 known = self.estimates.constant | ~self.usable[:, None]
-                known |= (repeated.resolution > 0) | repeated.levels
-                job = job._replace(given=job.given._replace(comparable=known & repeated.comparable))
-            job, outcome, _ = fit.reviewed(job, waves.solve(job), repeated, data, options, atoms)
+                known |= (job.repeats.resolution > 0) | job.repeats.levels
+                job = job._replace(
+                    given=job.given._replace(comparable=known & job.given.comparable)
+                )
+            job, outcome, _ = solved(job, data, options, atoms)
         # A regime that only the fit's own weak prior keeps alive has been lost.
         lost = job.given.allows_thin & (options.prior is None)
-        grade = np.maximum(outcome.grade, THIN * lost)
-        enough = (outcome.n_rows >= 2 * job.spec.plan.sizes.regimes) & outcome.n_values.all(1)
-        grade = np.where(enough & outcome.storable, grade, UNDEFINED)
-        return job, Estimates(outcome.arrays, grade, outcome.constant.any(1))
+        usable = (outcome.n_rows >= 2 * job.spec.plan.sizes.regimes) & outcome.n_values.all(1)
+        constant = np.zeros(outcome.n_values.shape, bool)
+        if (findings := outcome.findings) is not None:
+            usable, constant = usable & findings.storable, findings.constant.any(1)
+        grade = np.where(usable, np.maximum(outcome.grade, THIN * lost), UNDEFINED)
+        return job, Estimates(outcome.arrays, grade, constant)
 
     def _climb(self, arrays: list[np.ndarray], training: Span) -> Estimates:
         model, raised = self.plan.model(arrays), {}
@@ -152,7 +152,7 @@ class Refitter:
         return rival._replace(arrays=arrays), gains
 
 
-def filtered(model: HMM, span: Span, state: State | None = None) -> Posterior:
+def filtered(model: Model, span: Span, state: State | None = None) -> Posterior:
     plan, arrays = model.plan()
     return compiled.run(plan, compiled.filter_task, arrays, state, *span, None)
 

@@ -13,15 +13,16 @@ import numpy as np
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.backend.progress import progress
 from jaxhmm.core import status as checks
+from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
 from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered
 from jaxhmm.evaluation.backtest.result import Backtest, Refits, unpredicted
 from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
-from jaxhmm.fitting.hmm.options import FitOptions
-from jaxhmm.fitting.hmm.search import degeneracy
-from jaxhmm.inference.exact.model import HMM
+from jaxhmm.fitting.blocks import support_of
+from jaxhmm.fitting.options import FitOptions
+from jaxhmm.fitting.problem import THIN
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Message, Option, Place
 from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
@@ -165,7 +166,7 @@ def _narrowed(whole: Refitter, numbers: np.ndarray) -> Refitter:
     return part
 
 
-def _members(batch: HMM, numbers: np.ndarray) -> HMM:
+def _members(batch: Model, numbers: np.ndarray) -> Model:
     return jax.tree.map(lambda a: np.asarray(a)[numbers] if eqx.is_array(a) else a, batch)
 
 
@@ -212,7 +213,7 @@ class _Walk:
         half = size // 2 if size * len(self.lengths) > MANY_ROWS else 0
         sizes = refitter.plan.sizes
         if self.single:
-            support = None if sizes.log_table else refitter.template.member(0).emission.support
+            support = support_of(refitter.template.member(0))
             checks.check_data(self.data, sizes.regimes, sizes.log_table, support)
         self.probs = np.full((*self.fitted_at.shape, sizes.regimes), np.nan, float_dtype())
         fitted_at, searched_at = np.full((2, len(self.lengths)), self.first)
@@ -223,7 +224,7 @@ class _Walk:
             training = self.training(start, now, half if now - start <= half else size, live)
             if now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
-                poor = ~replaced | (refitter.estimates.grade >= degeneracy.THIN)
+                poor = ~replaced | (refitter.estimates.grade >= THIN)
                 wait = np.where(poor, self.opening // 4, np.minimum(searched_at, self.window))
                 searching = live & (now - searched_at >= wait) & refitter.may_search
                 replaced = refitter.refit(training, self.recent(now, searching), searching)

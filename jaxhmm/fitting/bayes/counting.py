@@ -24,8 +24,8 @@ from jaxhmm.fitting.bayes.target import (
     gentle_strength,
     looped,
 )
-from jaxhmm.fitting.prior import Prior
 from jaxhmm.fitting.hmm import initialise
+from jaxhmm.fitting.prior import Prior
 
 FEWEST_LANES = 4
 # With room for more regimes a step is several times slower, so that waits until few are spare.

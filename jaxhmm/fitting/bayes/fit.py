@@ -11,8 +11,10 @@ from jaxtyping import Array, ArrayLike
 from jaxhmm.backend.numerics import float_dtype, is_tracing, widest_floats
 from jaxhmm.core import compiled, dispatch
 from jaxhmm.core.estimation import entry_name
+from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.paths import trainable
+from jaxhmm.fitting import blocks
 from jaxhmm.fitting.bayes import averaging, gibbs, matching, mixing, nuts, starting
 from jaxhmm.fitting.bayes.report import BayesFit
 from jaxhmm.fitting.bayes.starting import StartingPoint
@@ -21,8 +23,6 @@ from jaxhmm.fitting.hmm.families import Family
 from jaxhmm.fitting.options import MAX_ITER, FitOptions
 from jaxhmm.fitting.prior import Prior
 from jaxhmm.fitting.restrictions import SWITCHES, with_held
-from jaxhmm.core.model import Model
-from jaxhmm.fitting import blocks
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
@@ -242,10 +242,7 @@ def _diagnosed(drawn: Drawn, chains: Chains) -> tuple[Any, Any, list[Notice]]:
 
     worst, fewest, problems = np.nanargmax(r_hat), np.nanargmin(ess), []
     more = Option("n_draws", max(4 * chains.n_draws, 1000))
-    fewer = (
-        ", or use fewer regimes if two of them are alike." * (drawn.models.n_regimes > 1)
-        or "."
-    )
+    fewer = ", or use fewer regimes if two of them are alike." * (drawn.models.n_regimes > 1) or "."
     if r_hat[worst] > HIGHEST_R_HAT:
         text = f"The chains disagree on {name(worst)} (R-hat {r_hat[worst]:.2f}); try "
         problems.append(Notice("r_hat", text, more, fewer))

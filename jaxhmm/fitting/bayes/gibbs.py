@@ -61,7 +61,9 @@ class Gibbs:
 
     def conjugates(self, model: HMM) -> tuple[Any, Any]:
         chain, emission = self.problem.of_chain, self.problem.of_emission
-        return model.chain.estimator(chain).conjugate(), model.emission.estimator(emission).conjugate()
+        return model.chain.estimator(chain).conjugate(), model.emission.estimator(
+            emission
+        ).conjugate()
 
     def members(self, path: Array) -> Float[Array, "regimes rows"]:
         """1 where a row of a series is in a regime."""

@@ -96,7 +96,9 @@ class LogPosterior:
         point, pull_back = jax.vjp(self.point, position)
         found = self.problem.evaluate(point)
         vague, slope = jax.value_and_grad(self._vague)(position)
-        return found._replace(value=found.value + vague, gradient=pull_back(found.gradient)[0] + slope)
+        return found._replace(
+            value=found.value + vague, gradient=pull_back(found.gradient)[0] + slope
+        )
 
 
 def with_vague_chain(target: Target) -> Target:
@@ -137,7 +139,10 @@ def geometry_of(target: Target, occupancy: np.ndarray) -> tuple[Geometry, np.nda
     moving, origin = np.flatnonzero(moves).astype(np.int32), constants.origin
     unbounded = coordinates.marked(lambda constraint: constraint.is_probability)
     ones = np.ones_like(origin[moving])
-    bounds = np.where(unbounded, -np.inf, constants.lower), np.where(unbounded, np.inf, constants.upper)
+    bounds = (
+        np.where(unbounded, -np.inf, constants.lower),
+        np.where(unbounded, np.inf, constants.upper),
+    )
     geometry = Geometry(moving, origin[moving], ones, 1e-6 * ones, *(a[moving] for a in bounds))
 
     variance = np.zeros_like(origin)
@@ -260,7 +265,9 @@ def advance(
             weights = rough_weights(model, target.sample.window, jnp.ones(regimes))[1]
             overlap = matmul(reference, problem.by_regime(weights).T)
         trace = Trace(target.spec.plan.arrays_of(model), state.logdensity, overlap)
-        walker = NutsState(position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning))
+        walker = NutsState(
+            position, state.logdensity, state.logdensity_grad, size, jnp.array(tuning)
+        )
         # To stop where the density ends, as a GARCH's does with its stationarity, biases nothing.
         ends = (
             info.trajectory_leftmost_state.logdensity + info.trajectory_rightmost_state.logdensity

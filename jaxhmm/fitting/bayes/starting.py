@@ -9,12 +9,12 @@ from jaxhmm.backend.progress import progress
 from jaxhmm.fitting.bayes import counting
 from jaxhmm.fitting.bayes.gibbs import NO_REGIME
 from jaxhmm.fitting.bayes.target import Chains, Target, is_conjugate
-from jaxhmm.fitting.hmm import outliers
 from jaxhmm.fitting.diagnosis import CannotSupport
 from jaxhmm.fitting.fit import fit_data, job_of
+from jaxhmm.fitting.hmm import outliers
+from jaxhmm.fitting.hmm.atoms import WORTH_A_FIT
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.prior import Prior
-from jaxhmm.fitting.hmm.atoms import WORTH_A_FIT
 from jaxhmm.fitting.report import ModelFit
 from jaxhmm.fitting.search.schedule import Job
 from jaxhmm.inputs.messages import InputError, Notice, Option
@@ -67,7 +67,9 @@ def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains)
     probs = np.pad(found.n_regimes_probs, (0, max_regimes + 1 - len(found.n_regimes_probs)))
     if probs[max_regimes] > 0.05:
         text = f"All {max_regimes} regimes may be in use, so there may be more; raise "
-        found = found._replace(notices=(*found.notices, Notice("max_regimes", text, Option("max_regimes"), ".")))
+        found = found._replace(
+            notices=(*found.notices, Notice("max_regimes", text, Option("max_regimes"), "."))
+        )
     return found._replace(n_regimes_probs=probs)
 
 
@@ -132,7 +134,9 @@ def _by_hierarchy(
     problems: tuple[Notice, ...] = ()
     if np.ptp(count.by_chain[:, number]) > DISAGREEMENT:
         text = "The chains disagree on the number of regimes; try a larger "
-        problems = (Notice("r_hat", text, Option("n_draws"), ", or give ", Option("n_regimes"), "."),)
+        problems = (
+            Notice("r_hat", text, Option("n_draws"), ", or give ", Option("n_regimes"), "."),
+        )
     occupancy = np.bincount(count.path[count.path >= 0], minlength=number).astype(float_dtype()) + 1
     job = job_with(n_regimes=number)._replace(rows=rows)
     return StartingPoint(job, occupancy, count.probs, True, notices, problems, *count[2:])

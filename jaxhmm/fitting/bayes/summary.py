@@ -9,8 +9,8 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.core.compiled import Plan
 from jaxhmm.core.estimation import SummaryLine
 from jaxhmm.core.paths import trainable
-from jaxhmm.fitting.bayes import averaging
 from jaxhmm.fitting import summary
+from jaxhmm.fitting.bayes import averaging
 from jaxhmm.fitting.blocks import reference_entries
 
 

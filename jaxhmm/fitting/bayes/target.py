@@ -65,7 +65,9 @@ class Target(Instance):
     def with_given(self, **values: Any) -> "Target":
         given = self.constants.given
         changes = {name: np.full_like(getattr(given, name), a) for name, a in values.items()}
-        return Target(self.spec, self.constants._replace(given=given._replace(**changes)), self.sample)
+        return Target(
+            self.spec, self.constants._replace(given=given._replace(**changes)), self.sample
+        )
 
     @property
     def is_hmm(self) -> bool:

@@ -85,7 +85,7 @@ class Inflated:
         return model
 
     def arrays(self, arrays: list, fits: Any) -> list:
-        """Plain models, wrapped. Those of the marked `fits` give each atom its share of the rows."""
+        """Plain models, wrapped. In the marked `fits`, each atom has its share of the rows."""
         return self.plan.arrays_of(self._wrapped(arrays, fits))
 
     def wins(self, plain: Outcome, rival: Outcome) -> Any:
@@ -102,6 +102,10 @@ class Inflated:
         regular = self.tried & (gain > 0) & ~findings.constant.any((1, 2))
         if is_tracing() or regular.any():
             # No regime sits on an atom, so ask only whether the atoms distort the estimates.
-            kept = schedule.log_likelihoods(self.job, self.arrays(plain.arrays, self.tried), regular)
-            is_new = xp.where(regular, ~(rival.log_likelihood - kept < price * rival.n_params), is_new)
+            kept = schedule.log_likelihoods(
+                self.job, self.arrays(plain.arrays, self.tried), regular
+            )
+            is_new = xp.where(
+                regular, ~(rival.log_likelihood - kept < price * rival.n_params), is_new
+            )
         return self.tried & outranks(rival, plain, (gain > 0) & is_new)

@@ -61,7 +61,8 @@ def batch_notices(atoms: np.ndarray, held: np.ndarray) -> Iterator[Notice]:
 def atom_notices(repeats: Repeats, data: Data) -> Iterator[Notice]:
     for channel, depth in np.argwhere(repeats.shares[0]):
         value, share = repeats.atoms[0, channel, depth], repeats.shares[0, channel, depth]
-        yield Notice("atom", 
+        yield Notice(
+            "atom",
             place_of(data, channel),
             f" is exactly {value:g} in {share:.1%} of its rows, so each regime has its own "
             "probability of that value.",
@@ -84,39 +85,51 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
         y = job.rows.flat()[0][0]
         ranges = np.fmax.reduce(y) - np.fmin.reduce(y)
         for channel in np.flatnonzero(findings.dead & (ranges == 0)):
-            yield Notice("constant_channel", 
-                place_of(data, channel), " is constant, so it says nothing of the regimes."
+            yield Notice(
+                "constant_channel",
+                place_of(data, channel),
+                " is constant, so it says nothing of the regimes.",
             )
         if (findings.dead & (ranges > 0)).any():
-            yield Notice("collinear_channels", 
-                "Some channels are combinations of others; their own noise is a lower bound."
+            yield Notice(
+                "collinear_channels",
+                "Some channels are combinations of others; their own noise is a lower bound.",
             )
     for channel in np.flatnonzero(findings.constant.any(0)):
         own = np.flatnonzero(findings.constant[:, channel])
-        yield Notice("no_noise", 
+        yield Notice(
+            "no_noise",
             place_of(data, channel),
             f" has no noise to measure in regime{'s' * (len(own) > 1)} {listed(own)}, "
             "so its noise there is a lower bound.",
         )
     if found.grade == COLLAPSED:
-        yield Notice("collapsed", 
+        yield Notice(
+            "collapsed",
             "A regime has collapsed onto scattered rows that it fits exactly. If those are rows "
-            "with no change, fit the differences of the series."
+            "with no change, fit the differences of the series.",
         )
     for role, idle in zip(("exog", "covariates"), findings.aliased, strict=True):
         for column in np.flatnonzero(idle):
             place = data.place(None, None, int(column), role)
-            yield Notice("collinear_inputs", 
-                place, " is constant or a combination of other columns, so it adds nothing."
+            yield Notice(
+                "collinear_inputs",
+                place,
+                " is constant or a combination of other columns, so it adds nothing.",
             )
     radii = spectral_radii(job.spec.plan.model(found.arrays).emission)
     if len(explosive := np.flatnonzero(radii > 1)):
         root = f"lags have a root of modulus {radii.max():.4g}"
-        yield Notice("explosive", 
-            f"{_regimes_are(explosive)} explosive: in regime {radii.argmax()}, the {root}."
+        yield Notice(
+            "explosive",
+            f"{_regimes_are(explosive)} explosive: in regime {radii.argmax()}, the {root}.",
         )
     least = spare_rows(job.given.strength[0].max())
     if job.spec.penalised and len(spare := np.flatnonzero(found.occupancy < least)):
-        yield Notice("unused_regime", f"{_regimes_are(spare)} all but unused, with under {least:.0f} rows.")
+        yield Notice(
+            "unused_regime", f"{_regimes_are(spare)} all but unused, with under {least:.0f} rows."
+        )
     if findings.single_bic <= found.n_params * np.log(found.n_rows) - 2 * found.log_likelihood:
-        yield Notice("one_regime", f"The data hardly support {regimes} regimes: by BIC, one does as well.")
+        yield Notice(
+            "one_regime", f"The data hardly support {regimes} regimes: by BIC, one does as well."
+        )

@@ -97,7 +97,9 @@ def _reviewed(
     diagnosis.check_outcome(found, job)
     if spoilt:
         rest = f"the rest give {found.log_likelihood:.4f}"
-        notices.append(Notice("criteria", f"The log-likelihood, AIC and BIC count every row; {rest}."))
+        notices.append(
+            Notice("criteria", f"The log-likelihood, AIC and BIC count every row; {rest}.")
+        )
     if wrapped:
         notices += diagnosis.atom_notices(job.repeats, data)
     if held:

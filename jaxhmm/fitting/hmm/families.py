@@ -264,7 +264,9 @@ def adopted(start: HMM, options: dict[str, Any]) -> HMM:
     """`start`, once the other options are known to agree with it."""
     one, initial = start.member(0), options.get("initial")
     own = (
-        NEUTRAL | {"n_regimes": one.n_regimes, "order": one.emission.order} | one.emission.traits.options
+        NEUTRAL
+        | {"n_regimes": one.n_regimes, "order": one.emission.order}
+        | one.emission.traits.options
     )
     for name, value in options.items():
         single = name == "covariance" and one.n_channels == 1

@@ -44,7 +44,9 @@ def find(rows: FitRows, order: int, marked: Any, weight: Any = GROSS, share: Any
         for values, (marked, weight, share) in zip(rows.flat(judged, xp), rules, strict=True):
             suspect, values = marked & _may_hold_outliers(values, weight), values.swapaxes(1, 2)
             none = xp.zeros(values.shape, bool)
-            found.append(map_flagged(_isolated, suspect, (values, weight, share), none).swapaxes(1, 2))
+            found.append(
+                map_flagged(_isolated, suspect, (values, weight, share), none).swapaxes(1, 2)
+            )
     return [
         flags if labels is None else flags & (xp.asarray(labels) < 0)[..., None]
         for flags, ((*_, labels), _) in zip(rows.unflattened(found), rows.batches, strict=True)

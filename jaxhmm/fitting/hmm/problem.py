@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import if_any, select
@@ -97,7 +97,11 @@ class HMMProblem(LikelihoodProblem):
 
     @classmethod
     def set_up(cls, spec: Specification, inputs: FitInputs) -> tuple[Constants, tuple[Padded, ...]]:
-        model, given, regimes = spec.plan.model(inputs.arrays), inputs.given, spec.plan.sizes.regimes
+        model, given, regimes = (
+            spec.plan.model(inputs.arrays),
+            inputs.given,
+            spec.plan.sizes.regimes,
+        )
         entries = spec.restrictions.entries(model)
         scaling, dead = scaling_of(model, inputs.batches, entries)
         batches = tuple(Padded(scaling.rows(rows), lengths) for rows, lengths in inputs.batches)
@@ -114,7 +118,9 @@ class HMMProblem(LikelihoodProblem):
         bounds |= prefixed(anchor.emission.estimator(context.part(EMISSION)).bounds(), EMISSION)
         coordinates = cls.coordinates_of(spec, arrays, scaling)
         lower, upper = (
-            coordinates.flat({path: pair[side] for path, pair in bounds.items()}).astype(floor.dtype)
+            coordinates.flat({path: pair[side] for path, pair in bounds.items()}).astype(
+                floor.dtype
+            )
             for side in (0, 1)
         )
         origin = coordinates.averaged(coordinates.free(), jnp.full(regimes, 1 / regimes))
@@ -180,7 +186,9 @@ class HMMProblem(LikelihoodProblem):
             occupancy=found.occupancy,
             findings=found.findings,
         )
-        imaginary = self.regimes * self.constants.given.strength / jnp.maximum(self.sample.n_rows, 1)
+        imaginary = (
+            self.regimes * self.constants.given.strength / jnp.maximum(self.sample.n_rows, 1)
+        )
         return outcome._replace(
             history=outcome.history - self.log_jacobian(1 + imaginary),
             converged=outcome.converged & found.findings.storable,
@@ -278,7 +286,9 @@ class HMMProblem(LikelihoodProblem):
 
         def expected(point: Point) -> Array:
             moved = coordinates.build(point)
-            value = moved.chain.estimator().expected(of_chain) + self._first_term(moved.chain, first)
+            value = moved.chain.estimator().expected(of_chain) + self._first_term(
+                moved.chain, first
+            )
             return value + moved.emission.estimator().expected(of_emission)
 
         def precondition(gradient: Point) -> Point:

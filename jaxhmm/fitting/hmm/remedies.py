@@ -40,7 +40,9 @@ def _without_outliers(job: Job, own: Outcome) -> tuple[Job, Any]:
     marked, share = trapped | traits.light_tails, trapped * outliers.SHARE
     flags = outliers.find(job.rows, emission.order, marked, weight, share)
     tried = outliers.by_fit(job.rows, flags)
-    return job._replace(rows=job.rows.without(flags) if xp is jnp or tried.any() else job.rows), tried
+    return job._replace(
+        rows=job.rows.without(flags) if xp is jnp or tried.any() else job.rows
+    ), tried
 
 
 def _undistorted(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:

@@ -109,7 +109,9 @@ def begin(
 
 
 @traces.kept(2, _looped)
-def advance(spec: Specification, together: int, draws: Array, rounds: Any, *fits: Any) -> Multistart:
+def advance(
+    spec: Specification, together: int, draws: Array, rounds: Any, *fits: Any
+) -> Multistart:
     """`fits` are their constants, their searches and their budgets."""
     return _each_fit(spec, functools.partial(_advance, spec, draws, rounds), fits, together)
 

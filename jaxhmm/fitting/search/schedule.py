@@ -70,7 +70,9 @@ def solve(job: Job, which: Any = None) -> Outcome:
         count, draws = len(inputs.seeded), draws_of(job)
         items = inputs, _budgets(job, spec, inputs.batches, count)
         step = spec.lanes[-1] * _numbers(spec, inputs.batches)
-        together = max(1, _room() // max(step, spec.lanes[0] * EXCERPT_ROWS * (len(spec.lanes) > 1)))
+        together = max(
+            1, _room() // max(step, spec.lanes[0] * EXCERPT_ROWS * (len(spec.lanes) > 1))
+        )
         if is_tracing():
             return programs.whole(spec, min(together, count), draws, *items, wanted)
         if platform.is_accelerator():
@@ -244,7 +246,9 @@ def sized(spec: Specification, batches: tuple[Padded, ...], n_starts: int | None
 
 def _budgets(job: Job, spec: Specification, batches: tuple[Padded, ...], count: int) -> tuple:
     regimes = spec.plan.sizes.regimes
-    budgets = [spec.problem.budget(spec, _rows(batches), job.n_starts) if spec.restarts else Budget()]
+    budgets = [
+        spec.problem.budget(spec, _rows(batches), job.n_starts) if spec.restarts else Budget()
+    ]
     if len(spec.lanes) > 1:
         # What the excerpt lacks, such as a rare episode, is sought among all the rows.
         last = Budget(least=UNBOUNDED, patience=4, most=4 * regimes, baseline=budgets[0].baseline)

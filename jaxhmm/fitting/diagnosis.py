@@ -8,7 +8,7 @@ import numpy as np
 from jaxhmm.backend.numerics import namespace
 from jaxhmm.core import status
 from jaxhmm.core.compiled import Sizes
-from jaxhmm.fitting.problem import THIN, UNDEFINED
+from jaxhmm.fitting.problem import COLLAPSED, THIN, UNDEFINED
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.specification import Outcome
 from jaxhmm.inputs.messages import InputError, Notice, Option, Place
@@ -110,6 +110,12 @@ def check_outcome(found: Outcome, data: Data) -> None:
 
 def notices(outcome: Outcome, too_large: np.ndarray, pooled: bool) -> Iterator[Notice]:
     if pooled:
+        if outcome.grade[0] == COLLAPSED:
+            yield Notice(
+                "collapsed",
+                "A regime has collapsed onto scattered rows that it fits exactly. If those are "
+                "rows with no change, fit the differences of the series.",
+            )
         if outcome.grade[0] == THIN:
             regime = outcome.occupancy[0].argmin()
             yield Notice("thin_regime", f"Regime {regime} has too few rows to be estimated well.")

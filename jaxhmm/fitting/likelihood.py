@@ -16,6 +16,7 @@ from jaxhmm.core.coordinates import Coordinates, Point, refreshed
 from jaxhmm.core.engine import Engine
 from jaxhmm.core.estimation import LONGEST_LOG_STEP, MOST_SCORES
 from jaxhmm.fitting.problem import (
+    COLLAPSED,
     SOUND,
     THIN,
     UNDEFINED,
@@ -233,8 +234,8 @@ class LikelihoodProblem(Problem):
 
     def judge(self, found: Iterate) -> Verdict:
         occupancy, spiked, _ = found.details[1]
-        thin = (spiked | (occupancy < FEWEST_ROWS).any()) & (self.regimes > 1)
-        grade = jnp.where(thin & ~self.constants.given.allows_thin, THIN, SOUND)
+        thin = (occupancy < FEWEST_ROWS).any() & ~self.constants.given.allows_thin
+        grade = jnp.where(spiked, COLLAPSED, jnp.where(thin, THIN, SOUND)) * (self.regimes > 1)
         grade = jnp.where(jnp.isfinite(found.value), grade, UNDEFINED)
         return Verdict(grade.astype(jnp.int32), found.value, jnp.zeros(0, bool))
 

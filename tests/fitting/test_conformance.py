@@ -28,7 +28,7 @@ TOL = 1e-9
 
 
 def fit(model, y, **options):
-    return jh.fit_hmm(y, start=model, tol=TOL, **options)
+    return jh.fit(model, y, n_starts=1, tol=TOL, **options)
 
 
 class Gumbel(jh.Emission):

@@ -9,7 +9,7 @@ from jaxhmm.fitting.diagnosis import CannotSupport, listed, place_of
 from jaxhmm.fitting.hmm.collapse import shortage, spectral_radii
 from jaxhmm.fitting.hmm.degeneracy import spare_rows
 from jaxhmm.fitting.hmm.repeats import Repeats
-from jaxhmm.fitting.problem import COLLAPSED, THIN
+from jaxhmm.fitting.problem import THIN
 from jaxhmm.fitting.restrictions import EMISSION, context_of
 from jaxhmm.fitting.search.schedule import Job
 from jaxhmm.fitting.specification import Outcome
@@ -102,12 +102,6 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
             place_of(data, channel),
             f" has no noise to measure in regime{'s' * (len(own) > 1)} {listed(own)}, "
             "so its noise there is a lower bound.",
-        )
-    if found.grade == COLLAPSED:
-        yield Notice(
-            "collapsed",
-            "A regime has collapsed onto scattered rows that it fits exactly. If those are rows "
-            "with no change, fit the differences of the series.",
         )
     for role, idle in zip(("exog", "covariates"), findings.aliased, strict=True):
         for column in np.flatnonzero(idle):

@@ -129,8 +129,8 @@ def _accepted(problem: Problem, run: Run, found: Evaluation) -> Run:
     near = ~by_em | (gain < 20 * problem.slow_gain)
     concave = jnp.sum(moved * change) > 1e-3 * gain
     curvature = select(near & concave, run.curvature.remembering(moved, change), run.curvature)
-    direction = _direction(problem, run.trial, found, curvature)
-    promise, tolerance = jnp.abs(jnp.sum(gradient * direction)) / 2, problem.tolerance(found.value)
+    direction, promise = _direction(problem, run.trial, found, curvature)
+    tolerance = problem.tolerance(found.value)
 
     rate = jnp.where(jnp.isfinite(run.gain), gain / run.gain, 0)
     by_em &= (gain > problem.slow_gain) | (rate < FAST_RATE)
@@ -156,8 +156,10 @@ def _is_slight(problem: Problem, promise: Array, tolerance: Array) -> Array:
     return promise < problem.kink_gain + 10 * tolerance
 
 
-def _direction(problem: Problem, point: Point, found: Evaluation, curvature: Secants) -> Point:
-    """The quasi-Newton step of the coordinates that are neither held nor pressed to a bound."""
+def _direction(
+    problem: Problem, point: Point, found: Evaluation, curvature: Secants
+) -> tuple[Point, Array]:
+    """The step of the coordinates that are neither held nor pressed to a bound, and its promise."""
     edge = 1e-9 + 8 * jnp.finfo(point.dtype).eps * jnp.abs(point)
     pinned = jnp.where(found.gradient < 0, point - problem.lower, problem.upper - point) < edge
     free = ~(pinned | problem.held)
@@ -171,7 +173,12 @@ def _direction(problem: Problem, point: Point, found: Evaluation, curvature: Sec
         return free * vector / jnp.where(steepest > 0, steepest, 1)
 
     scale = 1 if problem.has_curvature else curvature.scale(precondition)
-    return free * curvature.direction(gradient, lambda vector: scale * precondition(vector))
+    direction = free * curvature.direction(gradient, lambda vector: scale * precondition(vector))
+    slope = jnp.abs(jnp.sum(gradient * direction))
+    if found.precondition is not None and not problem.has_curvature:
+        # One steep direction can shrink the scale until it hides the gradient in all others.
+        slope = jnp.maximum(slope, jnp.sum(gradient * precondition(gradient)))
+    return direction, slope / 2
 
 
 def _rejected(problem: Problem, run: Run) -> Run:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxhmm.fitting.hmm.search.problem import Observations
 from scipy import special, stats
 
 import jaxhmm as jh
@@ -16,7 +17,6 @@ from jaxhmm.fitting.bayes import gibbs, nuts
 from jaxhmm.fitting.bayes.target import Target
 from jaxhmm.fitting.fit import job_of
 from jaxhmm.fitting.options import FitOptions
-from jaxhmm.fitting.hmm.search.problem import Observations
 from jaxhmm.fitting.rows import Padded
 from jaxhmm.inputs import series
 from jaxhmm.inputs.series import Rows

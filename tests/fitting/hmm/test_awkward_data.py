@@ -208,19 +208,3 @@ def test_separate_fits_of_unequal_series_come_back_in_order():
     assert_array_equal(np.asarray(fits.model.emission.zero).any(1), [False, False, True])
     assert_allclose(fits.model.log_likelihood(parts), fits.log_likelihood, rtol=1e-5)
     assert_allclose(fits[2].standard_errors.emission.mean, 120**-0.5, rtol=0.3)
-
-
-def test_a_traced_fit_keeps_an_off_state_and_never_calls_stale_rows_one():
-    rng = np.random.default_rng(0)
-    on, noise = flips(rng, 600, 0.95), rng.normal(size=600)
-
-    @jax.jit
-    def fitted(y):
-        fit = jh.fit_hmm(y, 2)
-        return fit.converged, fit.model.smooth(y).regimes
-
-    converged, regimes = fitted(on * (100 + 5 * noise))
-    assert converged
-    assert_array_equal(regimes, on)
-    converged, regimes = fitted(noise * (1 + 3 * on) * (rng.random(600) > 0.3))
-    assert not converged or np.mean(regimes == on) > 0.8

@@ -9,7 +9,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm.backend import progress
-from jaxhmm.fitting.hmm.search import programs, waves
+from jaxhmm.fitting.search import programs, schedule
 
 Y = 4 * np.repeat([0, 1, 0, 1], 75) + np.random.default_rng(0).normal(size=300)
 
@@ -20,7 +20,7 @@ class Notebook(io.StringIO):
 
 def test_the_host_regains_control_between_rounds_and_shows_progress_in_a_notebook(monkeypatch):
     whole, advance, calls = jh.fit_hmm(Y), programs.advance, []
-    monkeypatch.setattr(waves, "CPU_SLICE", 1)
+    monkeypatch.setattr(schedule, "CPU_SLICE", 1)
     assert jh.fit_hmm(Y).log_likelihood == whole.log_likelihood
 
     def interrupted(*given):

@@ -27,7 +27,7 @@ def drawn(kind, seed):
         "off or on": z * (100 + 5 * noise),
         "one outlier": np.where(at == 100 + seed, 1e4, levels),
         "missing codes": np.where(at % 60 == seed, -9999, levels),
-        "outlier in rounded": np.where(at == 77, 999, np.round(noise * (0.35 + 2 * z))),
+        "three outliers": np.where(at % 200 == seed, 1e3 * (3 + noise / 9), levels),
         "short episode": np.where(abs(at - 300) < 2, 9 + noise / 5, noise),
         "stale zeros": noise * (1 + 3 * z) * (rng.random(ROWS) > 0.3),
         "ceiling": np.minimum(2 * z + noise, 2),
@@ -42,7 +42,7 @@ def traced():
 
 
 SAME_TYPE = ["rounded", "rounded to cents", "rounded levels", "off or on", "one outlier"]
-SAME_TYPE += ["missing codes", "outlier in rounded", "short episode"]
+SAME_TYPE += ["three outliers", "short episode"]
 
 
 @pytest.mark.parametrize("kind", SAME_TYPE)
@@ -63,7 +63,7 @@ def test_it_is_the_plain_fit(kind):
             assert np.mean(found.model.smooth(kept).regimes == z) > 0.9
 
 
-@pytest.mark.parametrize("kind", ["stale zeros", "ceiling", "two values"])
+@pytest.mark.parametrize("kind", ["stale zeros", "missing codes", "ceiling", "two values"])
 def test_it_has_not_converged_where_the_plain_fit_changes_the_models_type(kind):
     for seed in range(3):
         y, _ = drawn(kind, seed)
@@ -82,7 +82,7 @@ def test_a_template_with_the_atom_makes_the_traced_fit_the_plain_one():
 
 def test_a_weak_prior_holds_a_rate_that_runs_off_in_just_the_series_that_need_it():
     rng, z = np.random.default_rng(0), np.repeat([0, 1, 0, 1], 50)
-    batch = np.stack([rng.poisson(np.where(z, 9, low)) for low in (0, 2, 0)]).astype(float)
+    batch = np.stack([rng.poisson(np.where(z, 9, low)) for low in (0, 2, 0)])[..., None] * 1.0
     found = jax.jit(jax.vmap(lambda y: jh.fit_hmm(y, 2, family="poisson")))(batch)
     plain = jh.fit_hmm(batch, 2, family="poisson", pool=False)
     assert [notice.kind for notice in plain.notices] == ["weak_prior"]

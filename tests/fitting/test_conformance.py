@@ -130,7 +130,10 @@ def case(name, seed=0):
 
     free, rebuild = jh.unconstrained(truth)
     point, unravel = ravel_pytree(free)
-    start = rebuild(unravel(point + np.random.default_rng(0).uniform(-0.2, 0.2, point.shape)))
+    shift = np.random.default_rng(0).uniform(-0.2, 0.2, point.shape)
+    # By chance, a shift to one side may be likelier than the truth.
+    sides = (rebuild(unravel(point + sign * shift)) for sign in (1, -1))
+    start = min(sides, key=lambda model: model.log_likelihood(y, **inputs))
     if isinstance(chain, Decaying):
         start = start.replace(chain=Decaying(0.02))
     return Case(truth, start, np.asarray(y), inputs)
@@ -138,8 +141,9 @@ def case(name, seed=0):
 
 @functools.cache
 def fitted(name, seed=0):
-    _, start, y, inputs = case(name, seed)
-    return fit(start, y, **inputs)
+    """From the same start, whichever rows the seed draws."""
+    *_, y, inputs = case(name, seed)
+    return fit(case(name).start, y, **inputs)
 
 
 def assert_same_fit(found, expected):

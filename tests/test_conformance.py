@@ -99,6 +99,7 @@ def test_jit_takes_filter_as_it_is(example):
     assert_allclose(jax.jit(model.filter)(y).probs, result.probs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_and_list_agree_with_a_loop_and_one_bad_series_spoils_no_other(example):
     model, y, result = filtered(example)
     bad = y.copy()
@@ -112,6 +113,7 @@ def test_vmap_and_list_agree_with_a_loop_and_one_bad_series_spoils_no_other(exam
     assert_same_answer(example, whole.probs, result.probs)
 
 
+@pytest.mark.slow
 def test_gradient_is_finite_and_not_zero(example):
     model, y, _ = filtered(example)
     leaves = jax.tree.leaves(jax.jit(jax.grad(lambda model: model.log_likelihood(y)))(model))
@@ -130,6 +132,7 @@ def test_a_second_call_compiles_nothing(example, caplog):
         assert caplog.records, "compilations are no longer logged, so this test sees nothing"
 
 
+@pytest.mark.slow
 def test_a_program_from_disk_gives_the_same_answer(example, tmp_path, monkeypatch):
     model, y, result = filtered(example)
     if not all(type(part).__module__.startswith("jaxhmm.") for part in validity.blocks(model)):

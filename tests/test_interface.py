@@ -119,6 +119,7 @@ def test_the_check_of_a_signature_can_fail():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [name for name, text in SOURCES.items() if ">>> " in text])
 def test_the_examples_in_docstrings_run(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

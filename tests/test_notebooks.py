@@ -23,6 +23,7 @@ CLAIMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*CLAIMS, *(p.stem for p in FOLDER.glob("*.ipynb"))}))
 def test_a_notebook_runs_and_its_claim_holds(name, monkeypatch):
     path = FOLDER / f"{name}.ipynb"

@@ -36,6 +36,7 @@ def rough_products(text):
     return [line for line in products if "HIGHEST" not in line and "xf32>" in line]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "example",
     [
@@ -95,6 +96,7 @@ def sharded():
     return json.loads(printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 def test_a_sharded_batch_stays_sharded_and_gives_the_same_answers(sharded, axes):
     # Under a caller's own `vmap` the devices share flags; and rows, where JAX refuses `shard_map`.

@@ -11,6 +11,7 @@ import jaxhmm as jh
 from jaxhmm.cli.dataset import draws
 
 
+@pytest.mark.slow
 def test_the_draws_are_saved_and_every_command_averages_over_them(frame, monkeypatch):
     frame.assign(truth=frame.truth.where(frame.index % 10 == 0)).to_csv("some.csv", index=False)
     frame[:50].to_csv("first.csv", index=False)

@@ -35,6 +35,7 @@ def garch():
     return with_emission(jh.Garch(omega=[0.1, 0.5], alpha=[0.1, 0.1], beta=[0.7, 0.8]), "step")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [walker, garch])
 def test_every_command_gives_the_library_s_answer_for_a_model_of_any_family(make):
     model, table = make(), walks()
@@ -136,12 +137,14 @@ def test_shortfalls_and_running_sums_are_those_of_a_normal_in_the_file_s_units(f
     assert set(table.units) == {"cumulative level"}
 
 
+@pytest.mark.slow
 def test_the_elk_reach_the_published_maximum(shared_data):
     options = "--family step=gamma,angle=vonmises --covariates water --initial free"
     line = ["fit", shared_data / "families/elk.csv", "-o", "m", "--plot", "m.png"]
     assert "Log-likelihood: -1887.44" in succeeds([*line, *options.split()]).out
 
 
+@pytest.mark.slow
 def test_the_response_times_reach_the_published_maximum(shared_data):
     options = "--columns rt,corr --sequence block --initial free"
     line = ["fit", shared_data / "families/speed.csv", "-o", "m", *options.split()]

@@ -72,6 +72,7 @@ def test_a_transform_is_remembered_and_the_kernel_engine_takes_the_hmm_s_emissio
     )
 
 
+@pytest.mark.slow
 def test_the_gp_engine_learns_words_and_gives_them_back(frame):
     frame["z"] = simulated(seed=1).y
     frame.to_csv("data.csv", index=False)
@@ -216,6 +217,7 @@ def test_a_slip_in_a_sequence_s_name_shows_in_the_count_of_rows(frame):
     assert "120 rows in 2 sequences, of which the shortest, 'Anne', has 1." in said
 
 
+@pytest.mark.slow
 def test_words_are_symbols_and_keep_their_meaning_in_a_file_that_lacks_some(frame):
     random = np.random.default_rng(0)
     words = np.where(

@@ -324,6 +324,7 @@ def test_cells_are_split_as_python_s_csv_module_wrote_them():
         assert cells.widths.tolist() == list(map(len, rows))
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_file_ends_in_a_traceback(read):
     random = np.random.default_rng(0)
     scraps = ["", "\n", "\n\n", ",", ";", '"', " ", "#", "x", "-", ".", ":", "0", "99", "\0", "K"]

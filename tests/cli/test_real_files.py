@@ -20,6 +20,7 @@ def test_the_federal_funds_rate_gets_stata_s_fit_and_two_engines_agree_on_it(sha
     assert (regimes["hmm"] == regimes["kernel"]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_gp_engine_counts_the_people_in_a_room_a_month_later(shared_data):
     table = pd.read_csv(shared_data / "labelled" / "room_count.csv")
     for split, rows in table.groupby("split"):

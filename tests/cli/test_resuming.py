@@ -178,6 +178,7 @@ def test_a_rerun_leaves_the_first_run_s_output_whole(frame, data):
     assert len(pd.read_csv("out.csv")) == len(frame)
 
 
+@pytest.mark.slow
 def test_a_forecast_from_a_state_is_that_from_the_history_and_leaves_the_state(rows):
     expected = jaxhmm("forecast m data.csv --horizon 3").table
     daily(rows[:40])

@@ -17,6 +17,7 @@ def is_held(fit):
     return any("weak prior" in str(notice) for notice in fit.notices)
 
 
+@pytest.mark.slow
 def test_a_logistic_fit_of_39000_rows_is_statsmodels():
     rng = np.random.default_rng(0)
     x = rng.normal(0.5, 2, (39_000, 9))
@@ -90,6 +91,7 @@ def test_codes_that_nearly_fill_a_range_are_their_own_columns(codes, symbols, wi
     assert (template.symbols, template.probs.shape) == (symbols, (2, width))
 
 
+@pytest.mark.slow
 def test_separated_rows_and_a_unit_that_never_fires_are_held():
     x = np.linspace(-1, 1, 200)
     y = np.column_stack([x > 0.2, 0 * x])
@@ -116,6 +118,7 @@ def test_the_elk_reach_the_known_maximum(shared_data):
     assert_allclose(fit.log_likelihood, -1887.446, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_three_regimes_predict_the_mouse_s_held_out_choices(shared_data):
     table = pd.read_csv(shared_data / "families" / "choices.csv")
     train, test = (series_of(table[table.split == part], "session") for part in ("train", "test"))

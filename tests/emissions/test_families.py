@@ -39,6 +39,7 @@ def test_the_smoother_matches_a_sum_over_paths_also_after_saving(chain, emission
     assert_allclose(result.log_likelihood, np.log(mass.sum()), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FAMILIES, *REGRESSIONS])
 def test_the_statistics_give_the_gradient_of_the_log_posterior_and_the_m_step_climbs(name):
     emission, rng = (FAMILIES | REGRESSIONS)[name](), np.random.default_rng(0)

@@ -87,6 +87,7 @@ def test_the_gradient_is_the_slope_of_the_likelihood():
         assert_allclose((up - down) / 2, np.sum(slope * step), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_next_rows_quantiles_shortfalls_and_draws_follow_its_density():
     model, (_, probs, variance) = skewed_model(), plain_filter(Y)
     mean, dof, skew = (np.array(VALUES[name]) for name in ("mean", "dof", "skew"))
@@ -117,6 +118,7 @@ def test_the_variance_ahead_returns_to_its_long_run_value_and_adds_up():
     assert_allclose(np.var(model.sample(KEY, 3, state=states)[1], (0, 2)), expected[:3], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_quantiles_of_a_sample_are_breached_at_their_rates_and_not_in_clusters():
     model, levels = skewed_model(), [0.01, 0.05]
     y = np.asarray(model.sample(KEY, 8000)[1])
@@ -126,6 +128,7 @@ def test_quantiles_of_a_sample_are_breached_at_their_rates_and_not_in_clusters()
     assert jh.metrics.coverage_test(y, steady, levels).independence[1] < 0.01
 
 
+@pytest.mark.slow
 def test_msgarchs_estimates_give_its_likelihood_quantiles_and_shortfalls(shared_data):
     known = json.loads((shared_data / "families/references.json").read_text())["smi_garch"]
     y = pd.read_csv(shared_data / "families/smi.csv").iloc[:, -1]

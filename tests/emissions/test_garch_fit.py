@@ -18,6 +18,7 @@ def drawn(alpha, gamma, seed):
     return np.asarray(model.sample(jax.random.key(seed), 2000)[1], float)
 
 
+@pytest.mark.slow
 def test_one_regime_agrees_with_arch_in_any_units_and_stays_stationary():
     # The second has the leverage of a volatility index: only rises count.
     y = [drawn(0.03, 0.15, 0), drawn(0.2, -0.2, 1)]

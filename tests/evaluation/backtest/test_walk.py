@@ -105,6 +105,7 @@ def test_regimes_keep_their_numbers_when_their_levels_cross():
     assert np.all(jh.metrics.error_rate(REGIMES, found) < 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*lost a regime")
 def test_a_regime_that_first_appears_after_the_training_rows_is_found():
     regimes = np.where(np.arange(ROWS) < 110, 0, REGIMES)
@@ -129,6 +130,7 @@ def test_a_refit_that_collapses_leaves_the_last_model_in_use():
     assert found.fitted_at[0, -1] == 130
 
 
+@pytest.mark.slow
 def test_a_start_gives_the_numbering_and_labels_are_not_seen_before_their_row():
     index = pd.date_range("2020-01-01", periods=ROWS)
     y = pd.Series(SERIES[0, :, 0], index)
@@ -188,6 +190,7 @@ def test_changing_a_row_changes_no_forecast_up_to_it(walked):
     assert np.all(new[:, :, 176:] != old[:, :, 176:])
 
 
+@pytest.mark.slow
 def test_the_family_of_the_first_rows_outlasts_a_stretch_of_zeros():
     y = np.random.default_rng(0).random(ROWS) < np.where(REGIMES, 0.8, 0.2)
     y[100:220] = 0

@@ -48,6 +48,7 @@ def assert_same_table(found, expected):
         assert_array_equal(found[name], column, strict=True)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_on_four_devices_with_nothing_lost_or_repeated(tmp_path, expected):
     paths = tmp_path / "result.npz", tmp_path / "folder"
     assert finish(start(*paths, "--kill-at", 3)) == [-signal.SIGKILL]
@@ -58,6 +59,7 @@ def test_a_killed_sweep_resumes_on_four_devices_with_nothing_lost_or_repeated(tm
     assert_same_table(found, expected)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_table_and_need_no_shared_folder(tmp_path, expected):
     in_this_process(out=tmp_path / "folder0")
     for batch in sorted((tmp_path / "folder0").glob("runs-*"))[1:]:

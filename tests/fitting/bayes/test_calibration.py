@@ -79,6 +79,7 @@ def stays(transition):
     return np.diagonal(transition, axis1=-2, axis2=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "channels"), [(0, 1), (1, 1), (0, 2)])
 def test_the_regression_sampler_is_calibrated(order, channels):
     rng = np.random.default_rng(order)
@@ -109,6 +110,7 @@ def test_the_regression_sampler_is_calibrated(order, channels):
     assert_uniform_ranks(np.array(truth), symmetric(last, noise, stays(found.chain.transition)))
 
 
+@pytest.mark.slow
 def test_the_poisson_sampler_is_calibrated():
     rng = np.random.default_rng(0)
     base = rng.poisson(3, 50)
@@ -131,6 +133,7 @@ class Logistic(jh.Emission):
         return jax.scipy.stats.logistic.logpdf(y, self.centre, self.scale)
 
 
+@pytest.mark.slow
 def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
     rng, problems, thinning = np.random.default_rng(0), 150, 3
     target = target_of(rng.normal(size=50), jh.Prior(0), family=Logistic([0, 0], [1, 1]))
@@ -174,6 +177,7 @@ def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
     assert_uniform_ranks(np.array(truth), np.concatenate(draws, -1))
 
 
+@pytest.mark.slow
 def test_the_hierarchy_of_the_transitions_is_calibrated(monkeypatch):
     monkeypatch.setattr(of_chains, "NOVELTY", 3.0)
     rng, regimes, rows, extra, thinning = np.random.default_rng(0), 3, 60, 2.0, 60

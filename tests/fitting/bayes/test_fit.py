@@ -29,6 +29,7 @@ def fit(y):
     return jh.fit_bayes(y, 2)
 
 
+@pytest.mark.slow
 def test_a_tiny_posterior_matches_enumeration_and_quadrature():
     y, strength, stickiness = np.array([0.1, -0.6, 0.4, 3.1, 2.2, 2.8, 0.9]), 0.5, 1.0
     nodes, sizes = np.polynomial.legendre.leggauss(60)
@@ -103,6 +104,7 @@ def test_regimes_that_swap_their_numbers_are_matched():
     assert fit.probs[0, 0] > 0.6 and fit.probs[-1, 1] > 0.6
 
 
+@pytest.mark.slow
 def test_labels_keep_their_numbers():
     path, y = simulated(1)
     fit = jh.fit_bayes(y, 2, labels=np.where(np.arange(len(y)) % 9, -1, 1 - path), n_draws=1000)
@@ -168,6 +170,7 @@ def test_a_saved_fit_keeps_its_draws(fit, tmp_path):
     assert loaded.summary() == fit.summary() and "Expected duration" in fit.summary()
 
 
+@pytest.mark.slow
 def test_a_list_with_gaps_regressors_and_mixed_families_is_fitted_by_gibbs_sampling():
     rng, ys, xs, paths = np.random.default_rng(0), [], [], []
     for seed, rows in enumerate((100, 90, 110)):
@@ -215,6 +218,7 @@ def test_a_restricted_model_is_drawn_by_nuts_and_obeys_its_restrictions(y):
     assert "0.1 (fixed)" in found.summary() and "the same" in found.summary()
 
 
+@pytest.mark.slow
 def test_the_data_choose_the_number_of_regimes():
     for seed in (2, 3):
         path, y = simulated(seed)

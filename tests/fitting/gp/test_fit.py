@@ -24,6 +24,7 @@ def clustered(y, classes=None):
     return clustering.cluster(table, form, classes, jax.random.key(0))[0][: len(y)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 6])
 def test_classes_that_differ_in_level_are_counted_whatever_the_units(count):
     rng = np.random.default_rng(count)
@@ -33,6 +34,7 @@ def test_classes_that_differ_in_level_are_counted_whatever_the_units(count):
     assert jh.metrics.error_rate(truth, found, relabel=True) < 0.04
 
 
+@pytest.mark.slow
 def test_a_rare_episode_in_a_long_series_gets_its_class():
     truth = np.arange(40_000) // 100 % 2
     truth[20_200:20_450] = 2
@@ -42,6 +44,7 @@ def test_a_rare_episode_in_a_long_series_gets_its_class():
     assert jh.metrics.error_rate(truth, found, relabel=True) < 0.02
 
 
+@pytest.mark.slow
 def test_a_traced_fit_needs_the_number_of_classes():
     def fit(y, **options):
         return jh.fit_gp(y, latent_dim=2, n_features=0, **options).model.rotation

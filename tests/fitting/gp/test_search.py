@@ -24,6 +24,7 @@ def embedded(states):
     return states @ frame.T + 0.05 * rng.normal(size=(len(states), 20))
 
 
+@pytest.mark.slow
 def test_the_papers_experiment_gets_the_papers_form():
     # Runs of 20 to 80 rows suit neither class process, so either may be chosen.
     assert chosen(*experiment()[:2])._replace(counted=False) == search.Form(2, 50)

@@ -56,6 +56,7 @@ def test_messy_training_data_still_gives_a_good_model():
     assert "row 799, channel 3 of series 2" in fit.notices[1]
 
 
+@pytest.mark.slow
 def test_rows_of_a_class_that_training_lacked_are_novel():
     for unknown in range(3):
         known = unknown != LABELS
@@ -66,6 +67,7 @@ def test_rows_of_a_class_that_training_lacked_are_novel():
         assert np.mean(novelty[~novel] > 0.5) < 0.02
 
 
+@pytest.mark.slow
 def test_the_filter_recovers_from_outliers_and_a_long_gap():
     model, y = fitted().model, TEST.copy()
     y[[0, 500, -1]] = 1e6
@@ -82,6 +84,7 @@ def test_names_and_order_are_kept_from_a_frame():
     assert model.chain.ordinal
 
 
+@pytest.mark.slow
 def test_sequential_training_gives_all_classes_the_same_coordinates():
     model = jh.fit_gp(Y, LABELS, training="sequential", latent_dim=2, n_features=16).model
     assert accuracy(model) > 0.94

@@ -36,6 +36,7 @@ def test_a_meter_is_off_or_on_in_every_row(stay, off):
         assert_allclose(fit.model.emission.mean, [off, 100], atol=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decimals", [1, 8])
 def test_rainfall_keeps_its_dry_days(decimals):
     for seed in range(4):
@@ -80,6 +81,7 @@ def test_rounding_bounds_the_noise():
     assert np.min(fit.model.emission.sd) > 12**-0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [(-1, 1), (3.5, 220)])
 def test_any_two_values_fit_as_zero_and_one_do(values):
     flags = np.random.default_rng(0).random(300) < np.where(Z, 0.85, 0.1)
@@ -88,6 +90,7 @@ def test_any_two_values_fit_as_zero_and_one_do(values):
     assert_allclose(fit.model.smooth(y).probs, plain.model.smooth(flags).probs, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_a_flag_beside_a_measurement_does_not_take_over(seed):
     rng = np.random.default_rng(seed)
@@ -95,6 +98,7 @@ def test_a_flag_beside_a_measurement_does_not_take_over(seed):
     assert accuracy(jh.fit_hmm(y), y, Z) > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_nearly_collinear_channels_fit_as_their_difference_does(x64):
     rng = np.random.default_rng(0)
@@ -116,6 +120,7 @@ def long_series(rng, means, rows=100_000):
     return regimes, np.take(means, regimes) + rng.normal(size=rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "known"), [(0, np.s_[:1000]), (1, np.s_[60_123:60_800]), (2, np.s_[7::9000])]
 )
@@ -127,6 +132,7 @@ def test_labels_number_the_regimes_of_a_long_series(seed, known):
     assert accuracy(jh.fit_hmm(y, 3, labels=labels), y, regimes) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "rows", "level", "sd"),
     [(49_000, 1000, 8, 1), (3_000, 60, -5, 1), (70_100, 200, 1.5, 6)],
@@ -139,6 +145,7 @@ def test_a_rare_episode_in_a_long_series_gets_its_regime(first, rows, level, sd)
     assert_allclose(np.min(fit.occupancy), rows, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_one_regime_is_said_to_do_as_well_exactly_when_its_bic_does():
     spoke = []
     for seed in range(200):
@@ -151,6 +158,7 @@ def test_one_regime_is_said_to_do_as_well_exactly_when_its_bic_does():
     assert 30 < sum(spoke) < 170
 
 
+@pytest.mark.slow
 def test_clean_data_with_clear_regimes_get_no_notice():
     for seed in range(200):
         rng = np.random.default_rng(seed)
@@ -160,6 +168,7 @@ def test_clean_data_with_clear_regimes_get_no_notice():
         assert (bool(fit.converged), fit.notices) == (True, ()), seed
 
 
+@pytest.mark.slow
 def test_a_channel_whose_values_all_lack_a_lag_is_refused_by_name():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["cpi", "gdp"])
     table.loc[table.index % 3 != 2, "gdp"] = np.nan
@@ -168,6 +177,7 @@ def test_a_channel_whose_values_all_lack_a_lag_is_refused_by_name():
     assert caught.value.column == "gdp"
 
 
+@pytest.mark.slow
 def test_regressors_and_covariates_that_add_nothing_are_not_counted():
     rng = np.random.default_rng(0)
     x = rng.normal(size=300)
@@ -186,6 +196,7 @@ def test_a_notice_names_the_date_of_an_outlier():
     assert says(fit, "2020-02-10")
 
 
+@pytest.mark.slow
 def test_a_list_is_padded_in_proportion_to_its_rows():
     rng = np.random.default_rng(0)
     parts = [4 * Z[60:110] + rng.normal(size=50) for _ in range(200)]
@@ -196,6 +207,7 @@ def test_a_list_is_padded_in_proportion_to_its_rows():
     assert_allclose(fit.model.emission.mean, [0, 4], atol=0.05)
 
 
+@pytest.mark.slow
 def test_separate_fits_of_unequal_series_come_back_in_order():
     rng = np.random.default_rng(0)
     parts = [
@@ -210,6 +222,7 @@ def test_separate_fits_of_unequal_series_come_back_in_order():
     assert_allclose(fits[2].standard_errors.emission.mean, 120**-0.5, rtol=0.3)
 
 
+@pytest.mark.slow
 def test_a_traced_fit_keeps_an_off_state_and_never_calls_stale_rows_one():
     rng = np.random.default_rng(0)
     on, noise = flips(rng, 600, 0.95), rng.normal(size=600)

@@ -243,6 +243,7 @@ def test_a_fit_runs_under_jit_in_float32(plain_fit):
     assert_allclose(value, plain_fit.log_likelihood, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_comparison_scores_the_same_rows_and_picks_the_true_order():
     y = two_levels()
     y[60] = np.nan
@@ -258,6 +259,7 @@ def simulated(chain, emission):
     return truth, np.asarray(truth.sample(jax.random.key(1), ROWS, **inputs)[1]), inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("emission", "options"),
     [
@@ -277,6 +279,7 @@ def test_each_family_is_fitted_at_least_as_well_as_the_truth(emission, options):
 
 
 # benchmarks/recovery.py --pairs fits all of them; here each chain has one emission.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chain", "emission"),
     [("covariate", "full"), ("semi_markov", "own"), ("yule_simon", "regression")],
@@ -289,6 +292,7 @@ def test_any_pair_climbs_from_a_start(chain, emission):
     assert_allclose(fit.model.log_likelihood(y, **inputs), fit.log_likelihood, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_restarts_on_an_excerpt_still_find_a_long_series_maximum():
     regimes = regimes_of(40_000)
     y = regimes + np.random.default_rng(0).normal(size=len(regimes))

@@ -42,6 +42,7 @@ def test_a_prior_is_imaginary_rows_and_stays(float64):
     assert_allclose(fit.log_likelihood, forward(*map(np.asarray, found), y), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_with_a_prior_spare_regimes_go_unused(seed):
     y = 4 * Z + np.random.default_rng(seed).normal(size=300)
@@ -90,6 +91,7 @@ def test_max_iter_and_tol_end_a_run_and_the_history_shows_it():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emission", ["diagonal", "student_vector", "regression", "mixture"])
 def test_em_steps_alone_climb_most_of_the_way(emission, float64):
     truth = jh.HMM(jh.MarkovChain(MATRIX, [0.5, 0.5]), EMISSIONS[emission]())
@@ -113,6 +115,7 @@ def test_more_starts_escape_a_bad_start_and_keep_its_numbering():
     assert more.model.emission.mean[2] < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_list", [False, True])
 def test_cross_validation_picks_the_true_number_of_regimes(as_list):
     y = (

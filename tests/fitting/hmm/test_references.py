@@ -24,6 +24,7 @@ def test_reference_parameters_give_the_reference_likelihood(name, shared_data):
 
 
 # benchmarks/references.py does all the cases; these are one of each kind of search.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["fedfunds_const", "fedfunds_lag", "fedfunds_exog", "fedfunds_3state", "gnp_tvtp"]
 )
@@ -35,6 +36,7 @@ def test_the_default_fit_reaches_the_best_known_maximum(name, shared_data):
     assert fit.n_rows == case.facts["n_obs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedfunds_exog", "mumps"])
 def test_standard_errors_match_the_reference(name, shared_data):
     case = econ.Case(shared_data, name)

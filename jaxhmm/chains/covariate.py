@@ -134,13 +134,12 @@ class CovariateChain(Chain):
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
-            if line.path in ("intercept", "effects"):
-                regime, *column = line.entry
-                of = "".join(
-                    f"{column_name(names.covariate_columns, 'covariate', c)} on " for c in column
-                )
-                line = line._replace(label=f"{of}log-odds of next {regime}")
-            yield line
+            label, path, entry, _ = line
+            if path in ("intercept", "effects"):
+                label = f"log-odds of next {entry[0]}"
+            if path == "effects":
+                label = f"{column_name(names.covariate_columns, 'covariate', entry[1])} on {label}"
+            yield line._replace(label=label)
 
 
 class _Estimator(ChainEstimator):
@@ -178,10 +177,7 @@ class _Estimator(ChainEstimator):
 
     def precondition(self, statistics: _TransitionSums, gradient: Free) -> Free:
         slope = _joined(gradient["intercept"], gradient["effects"])
-        held = (
-            self.context.is_held(name, getattr(self.block, name))
-            for name in ("intercept", "effects")
-        )
+        held = (self.context.is_held(name, gradient[name]) for name in ("intercept", "effects"))
         free = ~_joined(*held)
         matrix = statistics.information * (free[..., None] & free[..., None, :])
         matrix += 1e-6 * jnp.eye(slope.shape[-1])

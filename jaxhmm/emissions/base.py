@@ -111,8 +111,11 @@ class Emission(Block):
         super().__init_subclass__(**options)
         for name, source, derive in _TWINS:
             if is_newer(cls, source, name):
+                setattr(cls, source, getattr(cls, source))  # a mixin's is now as new as its twin
                 setattr(cls, name, functools.wraps(getattr(Emission, name))(derive(cls)))
-        disinherit(cls, Emission, ("log_density", "log_table"), _FROM_THE_DENSITY)
+        density = "log_density", "log_table"
+        disinherit(cls, Emission, density, ("sample", "cdf", "tails", "shortfall", "moments"))
+        disinherit(cls, Emission, density, ("prepared", "traits", "estimator"))
         disinherit(cls, Emission, ("cdf", "tails"), ["shortfall"])
         disinherit(cls, Emission, ["m_step"], ["estimator"])
 
@@ -398,16 +401,6 @@ _TWINS = (
     ("log_density", "log_table", _density_by_table),
     ("tails", "cdf", _tails_by_cdf),
     ("cdf", "tails", _cdf_by_tails),
-)
-_FROM_THE_DENSITY = (
-    "prepared",
-    "sample",
-    "cdf",
-    "tails",
-    "shortfall",
-    "moments",
-    "traits",
-    "estimator",
 )
 
 

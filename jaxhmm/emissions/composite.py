@@ -1,7 +1,7 @@
 """Emissions that are made of others, which are independent given the regime."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -62,7 +62,7 @@ class _Prepared(eqx.Module):
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         each = zip(self.parts, self.extents, strict=True)
         tables = (part.log_table(_narrowed(window, *extent)) for part, extent in each)
-        return functools.reduce(jnp.add, tables)
+        return reduce(jnp.add, tables)
 
 
 class Composite(Emission):
@@ -231,23 +231,17 @@ class CompositeEstimator(EmissionEstimator):
         return fields | self._by_path(lambda own: own.on_boundary(occupancy))
 
     def start(self, window: Window, weights: Array, draw: Array) -> Any:
-        found = [
-            own.start(*self._rows(child, window, weights), draw) for child, own in self._each()
-        ]
+        found = [own.start(*self._rows(c, window, weights), draw) for c, own in self._each()]
         return self.block.with_children(found)
 
     def statistics(self, data: Window, weights: Array) -> dict[str, Any]:
         return {c.prefix: own.statistics(*self._rows(c, data, weights)) for c, own in self._each()}
 
-    def expected(self, statistics: dict[str, Any]) -> Array:
-        return functools.reduce(
-            jnp.add, (own.expected(statistics[c.prefix]) for c, own in self._each())
-        )
+    def expected(self, statistics: dict[str, Any]) -> Any:
+        return sum(own.expected(statistics[child.prefix]) for child, own in self._each())
 
-    def log_prior(self, data: Window) -> Array:
-        return functools.reduce(
-            jnp.add, (own.log_prior(self._window(c, data)) for c, own in self._each())
-        )
+    def log_prior(self, data: Window) -> Any:
+        return sum(own.log_prior(self._window(child, data)) for child, own in self._each())
 
     def maximise(self, statistics: dict[str, Any]) -> Any:
         found = [own.maximise(statistics[child.prefix]) for child, own in self._each()]
@@ -260,12 +254,9 @@ class CompositeEstimator(EmissionEstimator):
         return step
 
     def conjugate(self) -> Conjugate | None:
-        parts: list = [
-            (own.conjugate(), functools.partial(self._rows, c)) for c, own in self._each()
-        ]
-        return IndependentParts.joining(
-            self.block, parts, lambda *new: self.block.with_children(new)
-        )
+        block = self.block
+        parts: list = [(own.conjugate(), partial(self._rows, c)) for c, own in self._each()]
+        return IndependentParts.joining(block, parts, lambda *drawn: block.with_children(drawn))
 
     def spreads(self) -> list[Spread]:
         return [
@@ -291,9 +282,8 @@ class CompositeEstimator(EmissionEstimator):
         return self.block.with_children([rescaled(*pair) for pair in self._each()])
 
     def measured(self, window: Window) -> Array:
-        return self.block._joined(
-            [own.measured(self._window(c, window)).T for c, own in self._each()]
-        ).T
+        found = [own.measured(self._window(child, window)).T for child, own in self._each()]
+        return self.block._joined(found).T
 
     def sort_keys(self) -> SortKeys | None:
         return next(own for child, own in self._each() if 0 in child.channels).sort_keys()

@@ -63,7 +63,7 @@ class EmissionEstimator(Estimator):
         return is_users(type(self.block), "m_step")
 
     def maximise(self, statistics: Any) -> Any:
-        return self.block.m_step(*statistics)
+        return self.block.m_step(*statistics) if self.uses_em else self.block
 
     def start(self, window: Window, weights: Float[Array, "regimes rows"], draw: Array) -> Any:
         """Where `maximise` begins, for a first sharing of the rows and a uniform `draw`."""

@@ -132,9 +132,7 @@ class ZeroInflated(Composite):
         """`_at`, on the host unless it is traced."""
         if is_traced(self.at):
             return self.at
-        return np.broadcast_to(
-            np.asarray(0 if self.at is None else self.at, float), self.n_channels
-        )
+        return np.zeros(self.n_channels) if self.at is None else np.asarray(self.at, float)
 
     @property
     def support(self) -> tuple[Support, ...]:

@@ -149,9 +149,8 @@ class _Estimator(ResidualEstimator):
     def start(self, window: Window, weights: Array, draw: Array) -> Gamma:
         block = self.block
         mean = weighted_moments(window, weights)[0].reshape(block.mean.shape)
-        mean = jnp.where(
-            self.context.is_held("mean", mean), block.mean, jnp.where(mean > 0, mean, 1)
-        )
+        held = self.context.is_held("mean", mean)
+        mean = jnp.where(held, block.mean, jnp.where(mean > 0, mean, 1))
         return block.replace(mean=mean, sd=mean)
 
     def bounds(self) -> dict[str, tuple[Any, Any]]:

@@ -154,9 +154,8 @@ class _Estimator(ResidualEstimator):
         mean = self._direction(kappa * east, kappa * north)
         turn = block._table(mean) - anchor
         distances += 2 * cosines * jnp.sin(turn / 2) ** 2 - sines * jnp.sin(turn)
-        shortfall = self.context.pooled("concentration", distances) / self.context.pooled(
-            "concentration", rows
-        )
+        distances, rows = (self.context.pooled("concentration", a) for a in (distances, rows))
+        shortfall = distances / rows
         kappa = guess = _rough_concentration(shortfall.clip(1e-15, 1 - LEAST_CONCENTRATION))
         for _ in range(2):
             kappa *= guess / _rough_concentration(_shortfall(kappa))
@@ -186,9 +185,7 @@ class _Estimator(ResidualEstimator):
         return super().bounds() | {"concentration": limits}
 
     def sort_keys(self) -> SortKeys:
-        mean, variance = (
-            array[:, 0] for array in self.block.moments(self.block.first_lags(), jnp.zeros(0))
-        )
+        mean, _, variance = super().sort_keys()  # type: ignore[misc]
         # Directions are compared about their own mean, so those on either side of pi are near.
         return mean, wrapped(mean - jnp.arctan2(jnp.sin(mean).sum(), jnp.cos(mean).sum())), variance
 

@@ -14,7 +14,6 @@ from jaxhmm.core.constraints import probability
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import parameter, static
 from jaxhmm.emissions.base import Blueprint, Support, Traits
-from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
@@ -202,11 +201,7 @@ class _Estimator(RegressionEstimator):
             ones, rows = self._sums(window, weights)
             return jnp.concatenate([ones, jnp.maximum(rows - ones, 0)], -1)
 
-        return (
-            None
-            if self.block.n_exog
-            else DirichletShares.counting(self.block, self.context, "probs", count)
-        )
+        return self._dirichlet(count)
 
 
 def _is(y: Any, value: Any, other: Any) -> Any:

@@ -15,7 +15,6 @@ from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column
 from jaxhmm.core.parameters import check_shape, parameter, static
 from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support, Traits
-from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.discrete.regression import (
     WEAK_EVENTS,
     DiscreteRegression,
@@ -245,14 +244,7 @@ class _Estimator(RegressionEstimator):
         return {"exog": np.broadcast_to(idle.reshape(*block.probs.shape[1:], 1), block.exog.shape)}
 
     def conjugate(self) -> Conjugate | None:
-        def count(window: Window, weights: Array) -> Array:
-            return self._sums(window, weights)[0]
-
-        return (
-            None
-            if self.block.n_exog
-            else DirichletShares.counting(self.block, self.context, "probs", count)
-        )
+        return self._dirichlet(lambda *rows: self._sums(*rows)[0])
 
 
 def _is_alphabet(symbols: Any, most: int) -> bool:

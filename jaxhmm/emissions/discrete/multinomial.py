@@ -194,18 +194,16 @@ class _Estimator(EmissionEstimator):
 
     def start(self, window: Window, weights: Array, draw: Array) -> Multinomial:
         events = matmul(weights, (window.observed * window.y).T) + 0.5
-        return self.block.replace(
-            probs=shares(events, self.block.probs, self.context.is_held("probs", events))
-        )
+        held = self.context.is_held("probs", events)
+        return self.block.replace(probs=shares(events, self.block.probs, held))
 
     def weak_prior(self, window: Window, weights: Array) -> Array:
         block = self.block
         trials = self.context.pooled("probs", sum_over_rows(self._counted, window, weights).trials)
         rare = (trials * block.probs < FEWEST_EVENTS) & (block.probs > 0)
         strength = WEAK_EVENTS * block.n_channels / jnp.maximum(self._mean_row(window).sum(), 1)
-        return jnp.full(
-            block.n_channels, strength * (rare & ~self.context.is_held("probs", rare)).any()
-        )
+        off = (rare & ~self.context.is_held("probs", rare)).any()
+        return jnp.full(block.n_channels, strength * off)
 
 
 def _binomial_tails(count: Array, total: Array, probs: Array) -> tuple[Array, Array]:

@@ -117,9 +117,8 @@ class Poisson(CountRegression):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(
-            light_tails=np.ones(self.n_channels, bool), options={"family": "poisson"}
-        )
+        light = np.ones(self.n_channels, bool)
+        return super().traits._replace(light_tails=light, options={"family": "poisson"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
         return _Estimator(self, context)

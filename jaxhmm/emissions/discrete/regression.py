@@ -13,10 +13,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import einsum, float_dtype, matmul
+from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import FEWEST_EVENTS
 from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import Emission, sum_observed
+from jaxhmm.emissions.conjugate import DirichletShares
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
     centring,
@@ -360,6 +362,11 @@ class RegressionEstimator(EmissionEstimator):
 
     def on_boundary(self, occupancy: np.ndarray) -> Masks:
         return {} if self.block.n_exog else super().on_boundary(occupancy)
+
+    def _dirichlet(self, count: Callable[[Window, Array], Array]) -> Conjugate | None:
+        if self.block.n_exog:
+            return None
+        return DirichletShares.counting(self.block, self.context, self.block._level, count)
 
     def _is_separated(self, data: Window, weights: Array, sums: EventSums) -> Array:
         """Whether neither the size nor the sign of some rows' links is known."""

@@ -22,7 +22,7 @@ from jaxhmm.emissions.estimator import (
 )
 from jaxhmm.emissions.linear.conjugate import GaussianRegression
 from jaxhmm.emissions.linear.form import Linear, Sums
-from jaxhmm.emissions.linear.least_squares import least_squares
+from jaxhmm.emissions.linear.restricted import least_squares
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.inputs.units import Units
 

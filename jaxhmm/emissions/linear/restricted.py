@@ -30,3 +30,19 @@ def restricted_solve(
     left, size = jnp.sum(whole - matmul(cross.mT, both), 0, keepdims=True), own.shape[-2]
     step = solve_information(left[..., :size], left[..., size:], counts.sum(keepdims=True))
     return step + both[..., size:] - matmul(both[..., :size], step)
+
+
+def least_squares(
+    gram: Float[Array, "regimes inputs inputs"],
+    cross: Float[Array, "regimes channels inputs"],
+    precision: Float[Array, "regimes channels"],
+    held: np.ndarray,
+    shared: np.ndarray,
+) -> Float[Array, "regimes channels inputs"]:
+    """The change of a regression's coefficients. Collinear inputs and empty regimes get none."""
+    if not held.any() and not shared.any():
+        return solve_information(gram, cross.mT, gram[:, 0, 0]).mT
+    weight = (precision / precision.mean(0))[..., None, None] if shared.any() else 1
+    information = jnp.broadcast_to(weight * gram[:, None], (*cross.shape, cross.shape[-1]))
+    step = restricted_solve(information, weight * cross[..., None], gram[:, 0, 0], held, shared)
+    return step[..., 0]

@@ -128,9 +128,8 @@ class RecursiveEmission(Emission):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(
-            can_sample=self._row_structure().traits.can_sample, smooth=False
-        )
+        row = self._row_structure().traits
+        return super().traits._replace(can_sample=row.can_sample, smooth=False)
 
     @property
     def support(self) -> tuple[Support, ...]:

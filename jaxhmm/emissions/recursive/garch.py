@@ -298,9 +298,8 @@ class _Estimator(EmissionEstimator):
             for name, item in trainable(guess).items():
                 lowered = name in ("alpha", "beta", "gamma")
                 value = item.value * (_reduced(share, item.value, jnp.min) if lowered else 1)
-                found[name] = jnp.where(
-                    self.context.is_held(name, value), getattr(block, name), value
-                )
+                held = self.context.is_held(name, value)
+                found[name] = jnp.where(held, getattr(block, name), value)
             return block.replace(**found)
 
         if not self.context.held.keys() & {"alpha", "beta", "gamma", "skew"}:
@@ -407,9 +406,8 @@ class _Estimator(EmissionEstimator):
             reached = (free[name] < lower + 1e-6) | (free[name] > upper - 1e-6)
             edge |= per_channel(reached & ~self.context.is_held(name, reached), *edge.shape)
         # Under heavy tails, as many other rows are needed to keep a regime off a repeated value.
-        repeats = jnp.sum(
-            (self._typical_square() < NARROW_VARIANCE) * weights.sum(1, keepdims=True), 0
-        )
+        narrow = self._typical_square() < NARROW_VARIANCE
+        repeats = jnp.sum(narrow * weights.sum(1, keepdims=True), 0)
         return jnp.where(edge.any(0), jnp.maximum(WEAK_STRENGTH, repeats), 0)
 
     def follows(self) -> tuple[np.ndarray, int]:

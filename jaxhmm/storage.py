@@ -20,7 +20,7 @@ from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, assemble, check_all
 from jaxhmm.core.results import Fit, State
 from jaxhmm.emissions import registry
-from jaxhmm.inputs.messages import Message
+from jaxhmm.inputs.messages import Notice
 
 FORMAT_VERSION = 1
 # The only modules that loading imports. A file names classes, never modules.
@@ -151,7 +151,7 @@ def _encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     def each(items: Any) -> dict[str, Any]:
         return {key: _encode(value, f"{path}.{key}", arrays) for key, value in items}
 
-    if node is None or type(node) in (bool, int, float, str, Message):
+    if node is None or type(node) in (bool, int, float, str, Notice):
         return node
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         arrays[path[1:]] = np.array(node, order="C")

@@ -225,7 +225,8 @@ class Fit(Block):
         model: The model.
         log_likelihood: Its log density of the training rows.
         converged: Whether the search ended at a sound maximum.
-        notices: What to know before trusting the fit, in sentences. Each has a `.kind`.
+        notices: What to know before trusting the fit, in sentences. Each has a `.kind`, which
+            a saved file does not keep.
     """
 
     model: Any

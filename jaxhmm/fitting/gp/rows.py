@@ -17,7 +17,7 @@ from jaxhmm.inference.particle.extremes import measure_extremes
 from jaxhmm.inference.particle.features import AnyArray, library
 from jaxhmm.inputs import series
 from jaxhmm.inputs.labels import UNKNOWN
-from jaxhmm.inputs.messages import InputError, Message, Option, Part
+from jaxhmm.inputs.messages import InputError, Notice, Option, Part
 from jaxhmm.inputs.series import Data
 
 FEWEST_ROWS = 5
@@ -131,7 +131,8 @@ def _inspect(
         raise InputError(status.explain(status.Status.UNRESOLVED, None))
     notices = []
     if dead := [repr(columns[i]) if columns else str(i) for i in np.flatnonzero(reach == 0)]:
-        notices.append(f"Channels that are constant or empty are ignored: {', '.join(dead)}.")
+        text = f"Channels that are constant or empty are ignored: {', '.join(dead)}."
+        notices.append(Notice("constant_channel", text))
     if len(outliers := np.argwhere(np.isfinite(y) & (reach > 0) & ~seen)):
         places: list[Part] = []
         for row, channel in outliers[:MOST_NAMED]:
@@ -139,7 +140,7 @@ def _inspect(
             places += ["; " if places else "", data.place(number, row - starts[number], channel)]
         more = f"; and {len(outliers) - MOST_NAMED} more" * (len(outliers) > MOST_NAMED)
         text = f"{len(outliers)} value(s) far outside their channel's range were taken as missing: "
-        notices.append(Message(text, *places, f"{more}."))
+        notices.append(Notice("outliers", text, *places, f"{more}."))
     return tuple(notices)
 
 
@@ -192,9 +193,8 @@ def ordinal_notices(rows: LabelledRows, ordinal: bool) -> tuple[str, ...]:
     if not (ordinal and skips):
         return ()
     text = " the model passes through the classes between, a row each."
-    return (
-        Message(f"The labels skip a class {skips} time(s). With ", Option("ordinal", True), text),
-    )
+    opening = f"The labels skip a class {skips} time(s). With "
+    return (Notice("skipped_class", opening, Option("ordinal", True), text),)
 
 
 def total_log_likelihood(model: Model, data: Data, key: Array) -> Float[AnyArray, ""]:

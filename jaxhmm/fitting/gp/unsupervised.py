@@ -14,7 +14,7 @@ from jaxhmm.fitting.gp.start import eigh, first_states
 from jaxhmm.fitting.gp.supervised import fit_form
 from jaxhmm.inference.particle.features import AnyArray, library
 from jaxhmm.inference.particle.model import SwitchingGP
-from jaxhmm.inputs.messages import InputError, Message, Option
+from jaxhmm.inputs.messages import InputError, Notice, Option
 
 HMM_STARTS = 6
 RELABELLINGS = 3
@@ -44,7 +44,7 @@ def find_labels(
             classes = max(scores, key=scores.__getitem__)
             if classes == clustering.MOST_CLASSES:
                 text = f"No more than {classes} classes are looked for; for more, give "
-                notices += (Message(text, Option("n_regimes"), "."),)
+                notices += (Notice("max_regimes", text, Option("n_regimes"), "."),)
     xp, present = library(table.value), table.weight() > 0
     labels, changed = xp.where(present, labels, -1).astype(np.int32), xp.zeros(())
     prepared = prepared._replace(table=table, classes=classes)
@@ -58,7 +58,7 @@ def find_labels(
     labels = _renumbered(table._replace(labels=labels), classes, ordinal)
     if not traced and (unused := classes - len(set(labels.tolist()) - {-1})):
         text = f"{unused} of the classes have no rows; lower "
-        notices += (Message(text, Option("n_regimes"), "."),)
+        notices += (Notice("unused_regime", text, Option("n_regimes"), "."),)
     best = max(scores.values(), default=0)
     counts = tuple((count, best - scores[count]) for count in sorted(scores))
     return (

@@ -27,7 +27,7 @@ from jaxhmm.fitting.validation import LabelledRows, PieceScores, count_chain, ra
 from jaxhmm.inference.particle.novelty import Novelty
 from jaxhmm.inference.tempered import Rescaled, TemperedHMM
 from jaxhmm.inputs import series
-from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
 
 MOST_CHANNELS = 1000
@@ -85,7 +85,8 @@ def fit_labelled(
     scores, chosen = _scores(fitter, ensemble)
     notices = [*prepared.notices, *ordinal_notices(rows, ordinal)]
     if unscored := np.count_nonzero(rows.labels[folds.pieces] != folds.truth):
-        notices.append(f"{unscored} held-out rows were not scored: no other fold has their class.")
+        text = f"{unscored} held-out rows were not scored: no other fold has their class."
+        notices.append(Notice("unscored", text))
     with progress("Trying the Gaussian process"):
         compared = (
             process.compare(ensemble.score, tables[: len(fitter.linear)]) if process else None
@@ -95,7 +96,8 @@ def fit_labelled(
         if compared.score.rows.sum() < ensemble.score.rows.sum():
             scores.append(_score(f"{chosen}, on the GP's rows", compared.other))
     elif gp:
-        notices.append("No fold leaves rows enough of every class to score the GP.")
+        text = "No fold leaves rows enough of every class to score the GP."
+        notices.append(Notice("unscored", text))
     model: Model
     if compared is not None and compared.won:
         model, chosen = fit_form(prepared, compared.form, key, ordinal)[0], f"GP, {compared.form}"
@@ -104,9 +106,8 @@ def fit_labelled(
         model = _tempered_hmm(prepared, rows, _blend(fitter, tables, ensemble), ensemble, ordinal)
         remarks = [f"Forgetting {ensemble.forgetting:g}, sharpness {ensemble.sharpness:g}"]
         if rows.seldom_switches():
-            notices.append(
-                "The labels switch too seldom to count, so runs of about 50 rows are assumed."
-            )
+            text = "The labels switch too seldom to count, so runs of about 50 rows are assumed."
+            notices.append(Notice("seldom_switches", text))
     model = model.replace(**data.names._asdict())
     total = total_log_likelihood(model, data, key)
     return LabelledFit(

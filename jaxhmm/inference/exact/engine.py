@@ -23,7 +23,7 @@ from jaxhmm.inference import predictive
 from jaxhmm.inference.exact import gradient
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, rows_at
 from jaxhmm.inference.exact.forward_backward import outputs, solve
-from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_transitions_of
+from jaxhmm.inference.exact.forward_backward.evidence import Trellis, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
 from jaxhmm.inference.exact.simulation import DrawInputs, Simulation
@@ -75,7 +75,7 @@ class ExactEngine(Engine):
             first = gated(~belief.started, self)._log_initial(row.covariates)
         return jnp.where(belief.started, moved, first)
 
-    def problem(self, belief: ExactBelief, rows: Rows, length: Length) -> Problem:
+    def problem(self, belief: ExactBelief, rows: Rows, length: Length) -> Trellis:
         """In it, a recursive emission has become a stateless one with more regressors."""
         return self._posed(belief, rows, length)[0]
 
@@ -86,7 +86,7 @@ class ExactEngine(Engine):
 
     def _posed(
         self, belief: ExactBelief, rows: Rows, length: Length | int
-    ) -> tuple[Problem, Rows, Array | None]:
+    ) -> tuple[Trellis, Rows, Array | None]:
         """The problem; its rows, with a first one that adds no evidence left whole; and the
         emission's state after them."""
         emission, state, scored = self.emission, belief.recursion, rows
@@ -102,7 +102,7 @@ class ExactEngine(Engine):
                 counts = belief.started | (jnp.arange(len(rows.y)) > 0)
                 scored = rows._replace(exog=jnp.where(counts[:, None], rows.exog, jnp.nan))
         given = belief.history, self.log_prior(belief, rows_at(rows, 0)), jnp.asarray(length)
-        return Problem(self.chain, self._stateless(belief), scored, *given), rows, state
+        return Trellis(self.chain, self._stateless(belief), scored, *given), rows, state
 
     def init(self, key: Array | None = None) -> ExactBelief:
         unknown = jnp.zeros(self.graph.states, float_dtype())
@@ -159,7 +159,7 @@ class ExactEngine(Engine):
     def noise(self) -> Array | None:
         return self.emission.noise()
 
-    def log_predicted(self, problem: Problem) -> tuple[Array, Float[Array, "rows states"]]:
+    def log_predicted(self, problem: Trellis) -> tuple[Array, Float[Array, "rows states"]]:
         """Each row's log density, and its hidden state's distribution, given the rows before."""
         found = solve.infer(self.request("log_states", "terms"), problem)
         logs, covariates = LogSemiring(self.graph), problem.rows.covariates

@@ -11,19 +11,19 @@ from jaxtyping import Array, Float
 from jaxhmm.backend import platform, xla
 from jaxhmm.backend.numerics import log_sum_exp
 from jaxhmm.chains.graphs import Paths
-from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
+from jaxhmm.inference.exact.forward_backward.evidence import Trellis, log_table_of
 from jaxhmm.inference.exact.forward_backward.outputs import bounded_exp
 from jaxhmm.inference.exact.forward_backward.solve import Request, infer
 
 
-def expectations(request: Request, problem: Problem, *more: str) -> dict[str, Any]:
+def expectations(request: Request, problem: Trellis, *more: str) -> dict[str, Any]:
     """What the gradient and EM need: `total`, `weights`, `first`, and `counts` or `pairs`."""
     transitions = "counts" if problem.rows.covariates is None else "pairs"
     return infer(request.of("total", "weights", "first", transitions, *more), problem)
 
 
 @eqx.filter_custom_jvp
-def log_likelihood(problem: Problem, *, request: Request) -> Float[Array, ""]:
+def log_likelihood(problem: Trellis, *, request: Request) -> Float[Array, ""]:
     return infer(request.of("total"), problem)["total"]
 
 
@@ -55,12 +55,12 @@ class _Gradient:
     moving: tuple[int, ...]
     rows_move: bool
 
-    def like(self, problem: Problem) -> dict[str, Any]:
+    def like(self, problem: Trellis) -> dict[str, Any]:
         leaves = jax.tree.leaves(problem)
         value = jax.ShapeDtypeStruct((), problem.log_prior.dtype)
         return {"total": value, "gradient": [leaves[place] for place in self.moving]}
 
-    def __call__(self, problem: Problem, found: dict[str, Array]) -> dict[str, Any]:
+    def __call__(self, problem: Trellis, found: dict[str, Array]) -> dict[str, Any]:
         leaves, structure = jax.tree.flatten(problem)
         found = _with_prior_slopes(problem, found)
         anchor = None if self.rows_move else problem.emission
@@ -75,7 +75,7 @@ class _Gradient:
         return {"total": found["total"], "gradient": gradient}
 
 
-def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:
+def _complete(problem: Trellis, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:
     """The expected log-likelihood given the regimes. Only its derivatives are used. They are
     finite even where a weight of zero has met a log of -inf.
 
@@ -94,7 +94,7 @@ def _complete(problem: Problem, found: dict[str, Array], anchor: Any = None) -> 
     return emitted + _chain_score(problem, found) + _score_at_zeros(problem, found)
 
 
-def _with_prior_slopes(problem: Problem, found: dict[str, Array]) -> dict[str, Array]:
+def _with_prior_slopes(problem: Trellis, found: dict[str, Array]) -> dict[str, Array]:
     """Add the derivative of the log-likelihood in each of row 0's prior probabilities."""
     if "ahead" not in found:
         return found
@@ -104,7 +104,7 @@ def _with_prior_slopes(problem: Problem, found: dict[str, Array]) -> dict[str, A
     return found | {"prior_slopes": bounded_exp(logs - log_sum_exp(logs + problem.log_prior))}
 
 
-def _score_at_zeros(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
+def _score_at_zeros(problem: Trellis, found: dict[str, Array]) -> Float[Array, ""]:
     """Its derivative is the log-likelihood's, from above, in each probability that is 0."""
     pairs: list = [(problem.prior, found["prior_slopes"])] if "prior_slopes" in found else []
     if "slopes" in found:
@@ -117,7 +117,7 @@ def _by_regime(table: Float[Array, "states regimes"], rows: int) -> Float[Array,
     return table.reshape(rows, -1, table.shape[1]).sum(1)
 
 
-def _chain_score(problem: Problem, found: dict[str, Array]) -> Float[Array, ""]:
+def _chain_score(problem: Trellis, found: dict[str, Array]) -> Float[Array, ""]:
     """The chain's part, from one series' `expectations`."""
     if "pairs" in found:
         counts = jnp.moveaxis(found["pairs"][:-1], 0, -1)

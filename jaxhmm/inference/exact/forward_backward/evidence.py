@@ -21,7 +21,7 @@ from jaxhmm.inference.exact.forward_backward.tiling import Layout, Tile
 from jaxhmm.inputs.series import BLANK, Rows
 
 
-class Problem(NamedTuple):
+class Trellis(NamedTuple):
     """What the recursions need, for one series or with a leading axis of series."""
 
     chain: Chain
@@ -47,7 +47,7 @@ def labelled(graph: Graph, logs: Float[Array, "_ rows"], labels: Array | None) -
     return jnp.where((labels < 0) | (labels == regimes[:, None]), logs, -np.inf)
 
 
-def log_table_of(problem: Problem, graph: Graph) -> Float[Array, "states rows"]:
+def log_table_of(problem: Trellis, graph: Graph) -> Float[Array, "states rows"]:
     """The log evidence of all the rows of one series."""
     window = problem.emission.window(problem.rows, problem.history)
     return labelled(graph, problem.emission.prepared().log_table(window), problem.rows.labels)
@@ -55,7 +55,7 @@ def log_table_of(problem: Problem, graph: Graph) -> Float[Array, "states rows"]:
 
 @dataclasses.dataclass
 class TileReader:
-    problem: Problem
+    problem: Trellis
     semiring: LogSemiring
     layout: Layout
     own_chains: bool  # whether each series has its own, or all share one

@@ -24,7 +24,7 @@ from jaxhmm.backend.numerics import select
 from jaxhmm.chains.graphs import Paths
 from jaxhmm.inference.exact.forward_backward import outputs, paths
 from jaxhmm.inference.exact.forward_backward.evidence import (
-    Problem,
+    Trellis,
     log_table_of,
     log_transitions_of,
 )
@@ -39,7 +39,7 @@ Message = Any
 
 
 def run(
-    semiring: LogSemiring, wanted: frozenset[str], grouping: Grouping, problem: Problem
+    semiring: LogSemiring, wanted: frozenset[str], grouping: Grouping, problem: Trellis
 ) -> dict[str, Any]:
     """The `wanted` results, which `in_order` must then finish."""
     graph, (length, _), covariates = semiring.graph, problem.rows.y.shape, problem.rows.covariates

@@ -16,7 +16,7 @@ from jaxhmm.backend import deferred, platform
 from jaxhmm.backend.numerics import float_dtype, if_any
 from jaxhmm.backend.sharding import on_each_device, open_mesh
 from jaxhmm.inference.exact.forward_backward import outputs, parallel
-from jaxhmm.inference.exact.forward_backward.evidence import Problem, log_table_of
+from jaxhmm.inference.exact.forward_backward.evidence import Trellis, log_table_of
 from jaxhmm.inference.exact.forward_backward.groups import Grouping
 from jaxhmm.inference.exact.forward_backward.semirings import (
     LARGEST_SLICED,
@@ -43,9 +43,9 @@ traced."""
 class Summary(Protocol):
     """Turns one series' results into others, while they are still in the cache. It is hashed."""
 
-    def __call__(self, problem: Problem, found: dict[str, Array]) -> Any: ...
+    def __call__(self, problem: Trellis, found: dict[str, Array]) -> Any: ...
 
-    def like(self, problem: Problem) -> Any:
+    def like(self, problem: Trellis) -> Any:
         """The shapes of what it returns, from those of the series' problem."""
 
 
@@ -65,14 +65,14 @@ class Request:
         return dataclasses.replace(self, wanted=frozenset(wanted))
 
 
-def infer(request: Request, problem: Problem) -> dict[str, Array]:
+def infer(request: Request, problem: Trellis) -> dict[str, Array]:
     """The wanted results for one series."""
     return _infer(problem, request=request)
 
 
 @eqx.filter_custom_jvp
-def _infer(problem: Problem, *, request: Request) -> dict[str, Array]:
-    def probe(one: Problem) -> tuple[Array, Array]:
+def _infer(problem: Trellis, *, request: Request) -> dict[str, Array]:
+    def probe(one: Trellis) -> tuple[Array, Array]:
         covariates = None if one.rows.covariates is None else one.rows.covariates.T
         return log_table_of(one, request.semiring.graph), one.chain.log_transitions(covariates)
 
@@ -83,30 +83,30 @@ def _infer(problem: Problem, *, request: Request) -> dict[str, Array]:
 
 @_infer.def_jvp
 def _(primals: tuple, tangents: tuple, *, request: Request) -> Any:
-    def run(problem: Problem) -> dict[str, Array]:
+    def run(problem: Trellis) -> dict[str, Array]:
         return _first(_Batch(request, False, False).differentiable(_as_batch(problem)))
 
     return eqx.filter_jvp(run, primals, tangents)
 
 
-def _as_batch(problem: Problem) -> Problem:
-    return Problem(*problem[:2], *jax.tree.map(lambda a: jnp.asarray(a)[None], problem[2:]))
+def _as_batch(problem: Trellis) -> Trellis:
+    return Trellis(*problem[:2], *jax.tree.map(lambda a: jnp.asarray(a)[None], problem[2:]))
 
 
 def _first(batch: Any) -> Any:
     return jax.tree.map(lambda array: array[0], batch)
 
 
-def _batched(batch: "_Batch", rest: Problem, now: bool) -> Any:
+def _batched(batch: "_Batch", rest: Trellis, now: bool) -> Any:
     """A function of a batch that, under `vmap`, takes the new axis in as more series."""
 
     @jax.custom_batching.custom_vmap
-    def run(arrays: Problem) -> dict[str, Array]:
+    def run(arrays: Trellis) -> dict[str, Array]:
         problem = eqx.combine(arrays, rest)
         return deferred.call(_Batch.solve, batch, problem, batch.like(problem), now)
 
     @run.def_vmap
-    def _(size: int, batched: list[Problem], arrays: Problem) -> tuple[dict, dict]:
+    def _(size: int, batched: list[Trellis], arrays: Trellis) -> tuple[dict, dict]:
         inner = arrays.length.shape[-1]
 
         def fold(part: Any, flags: Any, per_series: bool) -> tuple[Any, bool]:
@@ -123,7 +123,7 @@ def _batched(batch: "_Batch", rest: Problem, now: bool) -> Any:
         parts, owns = zip(*map(fold, arrays, batched[0], batch.owns), strict=True)
         run = _batched(_Batch(batch.request, *owns[:2]), rest, now)
         shapes = [(size * inner,) * own for own in owns]
-        found = on_each_device(lambda *own: run(Problem(*own)), list(parts), shapes)
+        found = on_each_device(lambda *own: run(Trellis(*own)), list(parts), shapes)
         found = jax.tree.map(lambda a: a.reshape(size, inner, *a.shape[1:]), found)
         return found, jax.tree.map(lambda _: True, found)
 
@@ -140,30 +140,30 @@ class _Batch(NamedTuple):
     @property
     def owns(self) -> tuple[bool, ...]:
         """Which parts of the problem have an axis of series."""
-        return *self[1:], *[True] * (len(Problem._fields) - 2)
+        return *self[1:], *[True] * (len(Trellis._fields) - 2)
 
     @property
     def _multiplies_matrices(self) -> bool:
         semiring = self.request.semiring
         return isinstance(semiring, ScaledSemiring) and semiring.multiplies_matrices(1)
 
-    def _changed(self, change: Callable[[Array], Any], problem: Problem) -> Problem:
+    def _changed(self, change: Callable[[Array], Any], problem: Trellis) -> Trellis:
         """With a change to each array that has an axis of series."""
 
         def of_part(own: bool, part: Any) -> Any:
             return jax.tree.map(lambda a: change(a) if own and eqx.is_array(a) else a, part)
 
-        return Problem(*map(of_part, self.owns, problem))
+        return Trellis(*map(of_part, self.owns, problem))
 
-    def each(self, function: Callable, problem: Problem, *more: Any) -> Any:
+    def each(self, function: Callable, problem: Trellis, *more: Any) -> Any:
         """Map a function of one series' problem, and of its part of `more`."""
         if len(problem.length) == 1:  # XLA's sums are ten times slower with an axis of one
             one = self._changed(lambda array: array[0], problem)
             return jax.tree.map(lambda array: array[None], function(one, *_first(more)))
         axes: Any = (eqx.if_array(0) if own else None for own in self.owns)
-        return eqx.filter_vmap(function, in_axes=(Problem(*axes), *[0] * len(more)))(problem, *more)
+        return eqx.filter_vmap(function, in_axes=(Trellis(*axes), *[0] * len(more)))(problem, *more)
 
-    def like(self, problem: Problem) -> Any:
+    def like(self, problem: Trellis) -> Any:
         """The shapes of the results."""
         request, (series, length, _) = self.request, problem.rows.y.shape
 
@@ -176,13 +176,13 @@ class _Batch(NamedTuple):
         like = partial(outputs.like, graph=request.semiring.graph, memory=one.emission.memory)
         return {n: stacked(like(n), *[length] * (n in outputs.ROW_BY_ROW)) for n in request.wanted}
 
-    def solve(self, problem: Problem) -> Any:
+    def solve(self, problem: Trellis) -> Any:
         """The results, on the schedule that suits the device and the shapes."""
         if grouping := self._accelerated(problem, unrolled=True):
             return self._in_parallel(problem, grouping)
         return self._in_safe_semiring(problem, lambda batch: batch._in_chunks(problem))
 
-    def differentiable(self, problem: Problem) -> Any:
+    def differentiable(self, problem: Trellis) -> Any:
         """The results, from loops that have a fixed length and no hints to the compiler."""
         if grouping := self._accelerated(problem, unrolled=False):
             return self._in_parallel(problem, grouping)
@@ -191,7 +191,7 @@ class _Batch(NamedTuple):
             problem, lambda batch: batch._in_tiles(problem, layout, False)
         )
 
-    def _accelerated(self, problem: Problem, unrolled: bool) -> Grouping | None:
+    def _accelerated(self, problem: Trellis, unrolled: bool) -> Grouping | None:
         graph, (series, length, _) = self.request.semiring.graph, problem.rows.y.shape
         if not platform.is_accelerator() or graph.states > parallel.MOST_STATES:
             return None
@@ -201,7 +201,7 @@ class _Batch(NamedTuple):
             return None
         return Grouping.for_accelerator(graph, series, length, unrolled)
 
-    def _in_chunks(self, problem: Problem) -> Any:
+    def _in_chunks(self, problem: Trellis) -> Any:
         request, (series, length, _) = self.request, problem.rows.y.shape
         # Where chunks might rerun to no end, a few long series are folded as on an accelerator.
         few = series * request.semiring.graph.states <= FOLDED_LANES and length >= SHORTEST_FOLDED
@@ -210,7 +210,7 @@ class _Batch(NamedTuple):
             return known._in_parallel(problem, Grouping.for_cpu(length))
         return self._in_panels(problem, cpu=not platform.is_accelerator())
 
-    def _in_safe_semiring(self, problem: Problem, run: Callable[["_Batch"], Any]) -> Any:
+    def _in_safe_semiring(self, problem: Trellis, run: Callable[["_Batch"], Any]) -> Any:
         if (request := self.request).mixing != "unknown":
             return run(self)
         scaled = dataclasses.replace(
@@ -223,7 +223,7 @@ class _Batch(NamedTuple):
             lambda: run(self._replace(request=scaled)),
         )
 
-    def _finished(self, problem: Problem, found: dict[str, Array]) -> Any:
+    def _finished(self, problem: Trellis, found: dict[str, Array]) -> Any:
         if (finish := self.request.finish) is None:
             return found
         series, length, channels = problem.rows.y.shape
@@ -234,7 +234,7 @@ class _Batch(NamedTuple):
             lambda part, found: self.each(finish, part, found), max(most, 1), problem, found
         )
 
-    def _in_parallel(self, problem: Problem, grouping: Grouping) -> Any:
+    def _in_parallel(self, problem: Trellis, grouping: Grouping) -> Any:
         def run(batch: _Batch) -> dict[str, Array]:
             one = partial(parallel.run, batch.request.semiring, batch.request.wanted, grouping)
             return self.each(one, problem)
@@ -243,14 +243,14 @@ class _Batch(NamedTuple):
         found = jax.vmap(partial(parallel.in_order, grouping=grouping, length=length))(found)
         return self._finished(problem, found)
 
-    def _in_tiles(self, problem: Problem, layout: Layout, hints: bool) -> Any:
+    def _in_tiles(self, problem: Trellis, layout: Layout, hints: bool) -> Any:
         request = self.request
         passes = ForwardBackward(
             problem, request.semiring, layout, *self[1:], hints, request.wanted
         )
         return self._finished(problem, passes.run())
 
-    def _in_panels(self, problem: Problem, cpu: bool) -> Any:
+    def _in_panels(self, problem: Trellis, cpu: bool) -> Any:
         series, length, _ = problem.rows.y.shape
         if series == 1 and any(self[1:]):
             chain, emission, *_ = self._changed(lambda array: array[0], problem)
@@ -265,7 +265,7 @@ class _Batch(NamedTuple):
             return self._in_tiles(problem, layout, cpu)
         return self._by_panel(lambda part: self._in_panels(part, cpu), layout.panel, problem)
 
-    def _by_panel(self, work: Callable, size: int, problem: Problem, *more: Any) -> Any:
+    def _by_panel(self, work: Callable, size: int, problem: Trellis, *more: Any) -> Any:
         """`work` on `size` series at a time, so that only its input and results leave the cache.
 
         Unlike `map_in_batches`, it leaves shared parts alone, and never copies a whole result.
@@ -284,7 +284,7 @@ class _Batch(NamedTuple):
         blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.like(problem))
         return lax.fori_loop(np.int32(0), np.int32(-(-series // size)), visit, blank)
 
-    def _layout(self, problem: Problem, cpu: bool) -> Layout:
+    def _layout(self, problem: Trellis, cpu: bool) -> Layout:
         request, (series, length, channels) = self.request, problem.rows.y.shape
         graph = request.semiring.graph
         shortest = length if request.mixing == "never" else problem.history.shape[1]

@@ -72,7 +72,8 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         # equinox's structures do not survive a copy, but a model with blank leaves does.
-        hollow = jax.tree.unflatten(self.structure, [0] * self.structure.num_leaves)
+        structure: Any = self.structure
+        hollow = structure.unflatten([0] * structure.num_leaves)
         kept = ("constants", "batch_shape", "sizes", "names", "hint", "valid")
         return {name: getattr(self, name) for name in kept} | {"structure": hollow}
 

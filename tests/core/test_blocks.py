@@ -80,8 +80,8 @@ def test_from_mean_gives_a_process_with_that_mean():
 )
 def test_constraints_and_zeros_hold_at_any_coordinates(chain, emission):
     model, rng = make(chain, emission), np.random.default_rng(0)
-    coordinates = Coordinates.trainable(model)
-    build, origin = jax.jit(lambda free: coordinates.build(free)), coordinates.free()
+    coordinates = Coordinates.moving(model)
+    build, origin = jax.jit(lambda free: coordinates.assembled(free)), coordinates.free()
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), build(origin), model)
     for _ in range(20):
         moved = build({name: rng.normal(0, 2, a.shape).astype("f") for name, a in origin.items()})

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxhmm.core.distributions import Question
+from jaxhmm.core.model import Model
 from jaxhmm.core.results import Forecast, Posterior, Source, State
 from jaxhmm.core.status import Status
-from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Rows
 
 
@@ -18,7 +18,7 @@ class Refits(eqx.Module):
     """With the series' axes and then one of refits: the model in use, its state after its
     training rows, and the block of rows that it predicts."""
 
-    models: HMM
+    models: Model
     states: State
     blocks: Rows
     first: int = eqx.field(static=True)  # the row at which the blocks begin
@@ -37,7 +37,7 @@ class Backtest(Posterior):
     refits: Refits = eqx.field(kw_only=True)
 
     @functools.cached_property
-    def models(self) -> list[HMM]:
+    def models(self) -> list[Model]:
         """The model in use after each refit; for a batch of series, a batch of models.
 
         Where no fit has succeeded yet, its parameters are NaN.
@@ -45,7 +45,7 @@ class Backtest(Posterior):
         rank, step = np.ndim(self.status), self.refits.blocks.y.shape[-2]
         arrays, rest = eqx.partition(self.refits.models, eqx.is_array)
 
-        def model(number: int) -> HMM:
+        def model(number: int) -> Model:
             own = jax.tree.map(lambda array: np.take(array, number, rank), arrays)
             return eqx.combine(jax.device_put(own), rest)
 

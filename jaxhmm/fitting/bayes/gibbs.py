@@ -102,7 +102,7 @@ class Gibbs:
         uniforms = jax.random.uniform(key, (self.target.length,), jnp.float32)
         each = jnp.split(uniforms, np.cumsum(np.prod(shapes, 1))[:-1])
         found = [
-            jax.vmap(one)(*batch, own.reshape(*shape, 1))
+            jax.vmap(one)(batch.rows, batch.lengths, own.reshape(*shape, 1))
             for batch, own, shape in zip(self.batches, each, shapes, strict=True)
         ]
         path = jnp.concatenate([path.ravel() for path, _ in found])

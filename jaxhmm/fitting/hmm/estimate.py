@@ -72,7 +72,7 @@ def solved(
     if may_wrap:
         job, first, wrapped = atoms.with_atoms(job, first, bool(with_atoms))
     best, outcome, (spoilt, *held) = remedies.applied(job, first, chosen)
-    notices, is_held = [], held[0] if held else np.zeros_like(spoilt)
+    notices, is_held = list[Notice](), held[0] if held else np.zeros_like(spoilt)
     if spoilt.any():
         pairs = zip(best.rows.batches, job.rows.batches, strict=True)
         flags = [np.isnan(kept.rows.y) & ~np.isnan(every.rows.y) for kept, every in pairs]

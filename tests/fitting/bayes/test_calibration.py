@@ -27,7 +27,7 @@ ROWS, KEPT = 12, 9
 
 def target_of(y, prior, **options):
     data, options = series.read(y), FitOptions(n_regimes=2, n_starts=1, **options)
-    return Target.of(job_of(data, options, options.template(data))[0]).with_prior(prior)
+    return Target.of(job_of(data, options, options.template(data))).with_prior(prior)
 
 
 def with_rows(target, y):
@@ -140,7 +140,7 @@ def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
     # The log-odds of two transitions, two centres, and two log scales that are at least -0.3.
     centre, width = np.array([-1, -1, -1, 1, 0, 0.0]), np.array([1, 1, 0.7, 0.7, 0.4, 0.4])
     lower = np.array([-np.inf] * 4 + [-0.3] * 2)
-    origin = np.asarray(target.constants.origin)
+    origin, target = np.asarray(target.constants.origin), nuts.with_vague_chain(target)
     assert origin[0] == origin[1] == origin[2] == origin[3]
     geometry = nuts.Geometry(
         np.array([1, 2, 4, 5, 6, 7]),
@@ -164,7 +164,7 @@ def test_nuts_is_calibrated_with_an_own_emission_and_bounds():
 
     def one(seed, y):
         own, root = with_rows(target, y), 0.8 * width
-        value, gradient, _ = nuts.LogPosterior(own, geometry).evaluate(geometry.centre)
+        value, gradient = nuts.LogPosterior(own.problem(), geometry).evaluate(geometry.centre)[:2]
         walker = nuts.NutsState(geometry.centre, value, gradient * root, 0.4, np.ones(5))
         walkers = jax.tree.map(lambda a: jnp.array(a, float)[None], walker)
         schedule = nuts.Schedule(seed, 0, (KEPT + 2) * thinning, False, False)

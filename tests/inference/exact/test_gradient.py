@@ -47,9 +47,9 @@ def counts_with_durations():
 def flattened(example, loss):
     """`loss` as a function of the model's free coordinates, and their values."""
     model, inputs = example()
-    coordinates = Coordinates.trainable(model)
+    coordinates = Coordinates.moving(model)
     point, unravel = ravel_pytree(coordinates.free())
-    return lambda point: loss(coordinates.build(unravel(point)), inputs), np.asarray(point)
+    return lambda point: loss(coordinates.assembled(unravel(point)), inputs), np.asarray(point)
 
 
 def differences(function, point):

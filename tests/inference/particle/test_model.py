@@ -54,7 +54,7 @@ def test_only_a_model_with_a_current_posterior_skips_solving():
 def test_tuning_moves_hyperparameters_and_neither_features_nor_statistics():
     fields = ("length_scale", "prior_variance", "noise")
     expected = {f"{bank}.{field}" for bank in ("dynamics", "observation") for field in fields}
-    assert set(Coordinates.trainable(curved()).held) == expected | {"chain.rho"}
+    assert set(Coordinates.moving(curved()).items) == expected | {"chain.rho"}
 
 
 def test_grouping_gives_each_map_exactly_its_rows():

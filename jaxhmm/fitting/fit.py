@@ -114,7 +114,7 @@ def fit_data(
     if not is_tracing():
         if job.rows.pooled and too_large[0]:
             raise InputError(status.explain(status.Status.UNRESOLVED, None))
-        notices = [*diagnosis.notices(outcome, too_large, job.rows.pooled), *notices]
+        notices += diagnosis.notices(outcome, too_large, job.rows.pooled)
     kind = ModelFit if outcome.findings is None else HMMFit
     return kind.of(job, outcome, data.names, tuple(notices))
 

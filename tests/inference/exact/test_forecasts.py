@@ -112,6 +112,7 @@ def test_a_missing_channel_is_forecast_from_the_observed_one(gap):
     assert_allclose(ahead.paths.var(0)[0], variance, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_large_student_shock_in_one_channel_widens_the_other():
     emission = jh.Autoregression(INTERCEPT[:1], 0.9 * np.eye(2)[None, None], cov=COV[:1], dof=8)
     ahead = jh.HMM(jh.MarkovChain([[1.0]]), emission).forecast([[0, 0], [np.nan, -3]], 1)

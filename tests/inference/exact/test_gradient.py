@@ -84,6 +84,7 @@ def test_the_likelihoods_gradient_and_hessian_match_finite_differences(float64, 
     assert_allclose(hessian, differences(lambda at: both(at)[1], point), 1e-6, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [left_to_right_with_labels, stationary_student_autoregression])
 def test_gradients_through_the_probabilities_match_finite_differences(float64, example):
     loss, point = flattened(example, supervised)

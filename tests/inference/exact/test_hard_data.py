@@ -135,6 +135,7 @@ def test_an_impossible_row_is_named_and_spoils_no_other_series():
     assert_allclose(both.log_likelihood, [np.log(0.09), -np.inf], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_an_outliers_rounding_makes_no_row_impossible(accelerated):
     emission = jh.Autoregression([0.0, 1.2], [[0.3, 0.1], [0.2, -0.1]], sd=[0.9, 1.1])

@@ -55,6 +55,7 @@ def test_where_many_paths_tie_viterbis_is_one_of_the_best():
     assert all(np.diff(path).all() for path in paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chain", "emission"), [("covariate", "hamilton"), ("yule_simon", "own")])
 def test_draws_and_gradients_are_those_of_the_sequential_schedule(chain, emission):
     model, key = make(chain, emission), jax.random.key(0)

@@ -60,6 +60,7 @@ def test_forecast_variance_does_not_cancel_at_a_high_level():
     assert_allclose(high.variance, low.variance, rtol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chain", "emission"),
     [

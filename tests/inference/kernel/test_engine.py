@@ -142,6 +142,7 @@ def test_vmap_tries_a_grid_of_bandwidths():
     assert abs(found[0] - found[1]) > 0.1
 
 
+@pytest.mark.slow
 @both_kinds
 def test_forecast_matches_paths_stepped_one_by_one(method):
     model = jh.KernelHMM(autoregression(2), method, window=40)

@@ -164,6 +164,7 @@ def test_forecast_matches_paths_stepped_one_by_one(method):
     assert_allclose(forecast.variance, y.var(0), rtol=0.08)
 
 
+@pytest.mark.slow
 def test_forecast_after_a_gap_draws_the_missing_lags():
     ar, y = np.array([0.6, 0.3]), np.array([9.0, 9.0, 5.0, 6.0, np.nan, np.nan, 4.0])
     model = jh.KernelHMM(jh.Autoregression([0.0], [ar], sd=[1.0]), window=4)
@@ -180,6 +181,7 @@ def test_a_table_of_log_likelihoods_forecasts_the_cycle_that_it_showed():
     assert forecast.mean is None
 
 
+@pytest.mark.slow
 def test_a_missing_lag_is_drawn_given_the_channel_that_was_seen():
     cov, ar = [[[1, 0.9], [0.9, 1]]] * 2, np.broadcast_to(0.9 * np.eye(2), (2, 1, 2, 2))
     model = jh.KernelHMM(jh.Autoregression(np.zeros((2, 2)), ar, cov=cov), window=10)

@@ -119,6 +119,7 @@ def error(posterior, regimes):
     return np.mean(np.asarray(posterior.regimes) != regimes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transition",
     [0.1 + 0.7 * np.roll(np.eye(3), 1, 1), [[0.99, 0.01, 0], [0.1, 0.8, 0.1], [0, 0.1, 0.9]]],

@@ -16,6 +16,7 @@ def test_a_guided_row_takes_few_launches_and_never_waits_for_the_host(online, mo
     assert count.host_reads == count.open_loops == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("online", [False, True])
 def test_masking_the_padding_gives_the_answers_of_skipping_it(online):
     model, y = small_model(rows=40, waves=2, particles=32).with_options(online=online), signals(45)

@@ -29,6 +29,7 @@ def shifted(by, rows=np.s_[40:70]):
     return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [12, 16, 40, 300])
 def test_a_value_far_out_counts_for_the_class_on_its_side(fit, level):
     for model, channels in ((fitted(fit), [1, 1, 0, 0]), (fitted(fit, False), [1, 0, 0, 0])):

@@ -50,6 +50,7 @@ def test_bootstrap_with_a_markov_chain_and_labels_matches_enumeration():
         stuck.filter(Y, labels=[0, -1, -1, 1, -1, -1, -1])
 
 
+@pytest.mark.slow
 def test_mean_gradient_matches_the_exact_one():
     model, y, step = small_model(particles=2000), Y[:5], 1e-4
 

@@ -18,6 +18,7 @@ def fitted(y=TRAINING, labels=LABELS):
 clean = cache(fitted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("case", CHANGES)
 def test_hard_rows_are_learned_from(case, double):
@@ -48,6 +49,7 @@ def test_a_random_walk_may_go_further_than_a_stationary_channel():
     assert reach[:3].max() < 8 < 15 < reach[3]
 
 
+@pytest.mark.slow
 def test_classes_that_are_alike_get_no_confident_answer():
     noise = np.random.default_rng(0).normal(size=(2, *TEST.shape))
     model = jh.fit_gp(noise[0], LABELS).model

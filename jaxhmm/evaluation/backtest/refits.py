@@ -1,7 +1,9 @@
 """Each series' model, as it is fitted again and again on a moving window."""
 
-from typing import NamedTuple
+import copy
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -65,6 +67,12 @@ class Refitter:
     @property
     def usable(self) -> np.ndarray:
         return self.estimates.grade < COLLAPSED
+
+    def narrowed(self, numbers: np.ndarray) -> "Refitter":
+        """For some of the series."""
+        part = copy.copy(self)
+        part.estimates, part.template = members((self.estimates, self.template), numbers)
+        return part
 
     def model(self, arrays: list[np.ndarray]) -> Model:
         """A batch of models in the caller's precision, on the host."""
@@ -150,6 +158,10 @@ class Refitter:
         with widest_floats():
             arrays = jax.device_get(_renumbered(self.plan, rival.arrays, order))
         return rival._replace(arrays=arrays), gains
+
+
+def members(batch: Any, numbers: np.ndarray) -> Any:
+    return jax.tree.map(lambda a: np.asarray(a)[numbers] if eqx.is_array(a) else a, batch)
 
 
 def filtered(model: Model, span: Span, state: State | None = None) -> Posterior:

@@ -1,6 +1,5 @@
 """`walk_forward`: which rows each fit and each prediction may see."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from itertools import chain
@@ -13,11 +12,10 @@ import numpy as np
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.backend.progress import progress
 from jaxhmm.core import status as checks
-from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
-from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered
+from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered, members
 from jaxhmm.evaluation.backtest.result import Backtest, Refits, unpredicted
 from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
 from jaxhmm.fitting.blocks import support_of
@@ -145,7 +143,7 @@ def _first_fits(
             raise InputError(
                 "A batch of starts in ", Option("start"), " needs one for each series."
             )
-        options = options.changed(start=_members(start, numbers))
+        options = options.changed(start=members(start, numbers))
     try:
         whole = Refitter(first, options, data.names)
     except InputError as error:  # it counts only the series that it was given
@@ -156,18 +154,7 @@ def _first_fits(
             for part in error.message.parts
         )
         raise type(error)(*parts) from None
-    return [_narrowed(whole, np.searchsorted(numbers, group)) for group in groups]
-
-
-def _narrowed(whole: Refitter, numbers: np.ndarray) -> Refitter:
-    part = copy.copy(whole)
-    part.estimates = jax.tree.map(lambda array: array[numbers], whole.estimates)
-    part.template = _members(whole.template, numbers)
-    return part
-
-
-def _members(batch: Model, numbers: np.ndarray) -> Model:
-    return jax.tree.map(lambda a: np.asarray(a)[numbers] if eqx.is_array(a) else a, batch)
+    return [whole.narrowed(np.searchsorted(numbers, group)) for group in groups]
 
 
 class _Walk:

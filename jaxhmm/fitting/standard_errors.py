@@ -21,6 +21,7 @@ MOST_PARAMETERS = 2000
 VALUES_AT_ONCE = 2**22
 POINTS_A_CALL = 8
 STEP = 1e-5  # in standard units
+LONGEST_LOG_STEP = 1.0
 FLAT = 5e-10  # an eigenvalue of the information's correlation matrix
 
 
@@ -50,6 +51,8 @@ class _Probe:
 
     def __init__(self, instance: Instance) -> None:
         self.instance, self.origin = instance, np.asarray(instance.constants.origin)
+        spec, anchor = instance.spec, jax.device_get(instance.constants.anchor)
+        self.coordinates = spec.problem.coordinates_of(spec, anchor)
 
     def at(self, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         calls = -(-len(shifts) // POINTS_A_CALL)
@@ -67,20 +70,24 @@ class _Probe:
         ahead, behind = np.split(gradients[:, moving], 2)
         return (behind - ahead) / (2 * steps[:, None]), values.reshape(2, -1).mean(0)
 
-    def information(self, moving: np.ndarray, smooth: bool) -> np.ndarray:
+    def information(self, moving: np.ndarray) -> np.ndarray:
+        smooth = self.instance.spec.problem.is_smooth(self.coordinates.anchor)
         steps = STEP * np.maximum(1, np.abs(self.origin[moving]))
         if smooth and self.origin.dtype == np.float64:
             return self.differences(moving, steps)[0]
         # Nothing is known of the units, so find the steps that cost half a nat.
         top, steps = self.at(np.zeros((1, len(moving))))[0], 100 * steps
+        logs = self.coordinates.marked(lambda constraint: constraint.is_logarithmic)[moving]
+        longest = np.where(logs, LONGEST_LOG_STEP, np.inf)  # an estimate may have run off
         for _ in range(8):
             fall = np.nan_to_num(top - self.differences(moving, steps)[1], posinf=1e6)
-            steps = steps * np.sqrt(0.5 / fall.clip(5e-4, 1e6))
-            if np.all((fall > 0.25) & (fall < 1)):
+            steps = np.minimum(steps * np.sqrt(0.5 / fall.clip(5e-4, 1e6)), longest)
+            if np.all(((fall > 0.25) | (steps == longest)) & (fall < 1)):
                 break
         near, far = (self.differences(moving, size * steps)[0] for size in (0.1, 2))
         # At a kink, such as a median has, only a wide step sees the curvature.
-        kinked = np.abs(np.log(np.abs(near.diagonal() / far.diagonal()) + 1e-300)) > 0.4
+        sizes = np.abs([near.diagonal(), far.diagonal()])
+        kinked = (sizes.max(0) > 1.5 * sizes.min(0)) & (steps < longest)
         return np.where((kinked & (not smooth))[:, None], far, near)
 
 
@@ -120,8 +127,7 @@ def uncertainty(instance: Instance, moving: np.ndarray, robust: bool) -> Uncerta
     at_bound = moving & ((probe.origin < lower + 1e-3) | (probe.origin > upper - 1e-3))
     if not (moving := moving & ~at_bound).any():
         return Uncertainty(np.zeros((len(moving),) * 2), at_bound)
-    smooth = instance.spec.problem.is_smooth(instance.spec.plan.model(constants.anchor))
-    information = probe.information(moving, smooth).astype(float)
+    information = probe.information(moving).astype(float)
     information = np.nan_to_num(information + information.T) / 2
     scale = np.sqrt(np.abs(information.diagonal())) + 1e-150
     values, vectors = np.linalg.eigh(information / np.outer(scale, scale))

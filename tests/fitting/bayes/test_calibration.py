@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxhmm.fitting.hmm.search.problem import Observations
 from scipy import special, stats
 
 import jaxhmm as jh
@@ -16,6 +15,7 @@ from jaxhmm.chains import conjugate as of_chains
 from jaxhmm.fitting.bayes import gibbs, nuts
 from jaxhmm.fitting.bayes.target import Target
 from jaxhmm.fitting.fit import job_of
+from jaxhmm.fitting.hmm.problem import Observations
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.rows import Padded
 from jaxhmm.inputs import series

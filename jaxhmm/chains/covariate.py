@@ -130,7 +130,7 @@ class CovariateChain(Chain):
         return self.at(covariates).long_run(None)
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> ChainEstimator:
-        return _Estimator(self, context)
+        return _CovariateEstimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
@@ -142,7 +142,7 @@ class CovariateChain(Chain):
             yield line._replace(label=label)
 
 
-class _Estimator(ChainEstimator):
+class _CovariateEstimator(ChainEstimator):
     block: CovariateChain
 
     def reference_entries(self) -> Masks:

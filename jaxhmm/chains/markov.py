@@ -72,10 +72,10 @@ class MarkovChain(Chain):
         return self.replace(transition=transition, initial=initial)
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> ChainEstimator:
-        return _Estimator(self, context)
+        return _MarkovEstimator(self, context)
 
 
-class _Estimator(ChainEstimator):
+class _MarkovEstimator(ChainEstimator):
     @property
     def uses_em(self) -> bool:
         return True

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.backend.numerics import is_traced
 from jaxhmm.core.conjugacy import Conjugate
@@ -55,7 +55,7 @@ def _narrowed(whole: Window, channels: tuple[int, ...], order: int, n_exog: int)
     )
 
 
-class _Prepared(eqx.Module):
+class _PreparedChildren(eqx.Module):
     parts: tuple[Any, ...]
     extents: tuple = eqx.field(static=True)
 
@@ -139,12 +139,12 @@ class Composite(Emission):
     def _scorer(self) -> Any:
         children = self.children()
         parts = tuple(child.emission.prepared() for child in children)
-        return _Prepared(parts, tuple(child.extent for child in children))
+        return _PreparedChildren(parts, tuple(child.extent for child in children))
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         return self._scorer().log_table(window)
 
-    def prepared(self) -> Any:
+    def prepared(self) -> PyTree:
         return self._scorer()
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:

@@ -101,10 +101,10 @@ class HamiltonAutoregression(LinearEmission):
         return traits._replace(options=traits.options | {"form": "hamilton"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _HamiltonEstimator(self, context)
 
 
-class _Estimator(LinearEstimator):
+class _HamiltonEstimator(LinearEstimator):
     block: HamiltonAutoregression
 
     @property

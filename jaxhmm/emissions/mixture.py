@@ -120,7 +120,7 @@ class GaussianMixture(Emission):
         return traits._replace(linear=False, options=traits.options | own | {"family": "mixture"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _MixtureEstimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
@@ -130,7 +130,7 @@ class GaussianMixture(Emission):
             yield line._replace(label=f"{name}, component {line.entry[0]}")
 
 
-class _Estimator(EmissionEstimator):
+class _MixtureEstimator(EmissionEstimator):
     """The components are estimated as the regimes of one `Gaussian`."""
 
     block: GaussianMixture

@@ -102,10 +102,10 @@ class Gamma(MeanAndSpread):
         return super().traits._replace(options={"family": "gamma"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _GammaEstimator(self, context)
 
 
-class _Estimator(ResidualEstimator):
+class _GammaEstimator(ResidualEstimator):
     block: Gamma
 
     def expected(self, statistics: ResidualSums) -> Array:

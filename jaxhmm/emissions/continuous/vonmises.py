@@ -123,10 +123,10 @@ class VonMises(MeanAndSpread):
         return super().traits._replace(options={"family": "vonmises"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _VonMisesEstimator(self, context)
 
 
-class _Estimator(ResidualEstimator):
+class _VonMisesEstimator(ResidualEstimator):
     block: VonMises
 
     def expected(self, statistics: ResidualSums) -> Array:

@@ -166,7 +166,7 @@ class Bernoulli(DiscreteRegression):
         return super().traits._replace(options={"family": "bernoulli"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _BernoulliEstimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for line in super().summary_lines(names):
@@ -182,7 +182,7 @@ class Bernoulli(DiscreteRegression):
             yield line._replace(label=label, against=bool(self.n_exog))
 
 
-class _Estimator(RegressionEstimator):
+class _BernoulliEstimator(RegressionEstimator):
     def _highest(self, dtype: np.dtype) -> Any:
         return 1 - jnp.finfo(dtype).eps
 

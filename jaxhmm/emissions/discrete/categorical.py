@@ -177,7 +177,7 @@ class Categorical(DiscreteRegression):
         return super().traits._replace(options={"family": "categorical"} | count)
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _CategoricalEstimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for channel, codes in enumerate(self._codes):
@@ -208,7 +208,7 @@ class Categorical(DiscreteRegression):
                     yield SummaryLine(f"{odds}: {regressor}", "exog", (*own, v, e))
 
 
-class _Estimator(RegressionEstimator):
+class _CategoricalEstimator(RegressionEstimator):
     block: Categorical
 
     def _trials(self, events: Array, rows: Array) -> Array:

@@ -137,7 +137,7 @@ class Multinomial(Emission):
         return super().traits._replace(options={"family": "multinomial"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _MultinomialEstimator(self, context)
 
     def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
         for channel in range(self.n_channels):
@@ -145,7 +145,7 @@ class Multinomial(Emission):
             yield SummaryLine(f"P({name})", "probs", (channel,))
 
 
-class _Estimator(EmissionEstimator):
+class _MultinomialEstimator(EmissionEstimator):
     block: Multinomial
 
     @property

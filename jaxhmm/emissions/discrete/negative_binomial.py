@@ -95,10 +95,10 @@ class NegativeBinomial(CountRegression):
         return super().traits._replace(options={"family": "negative_binomial"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _NegativeBinomialEstimator(self, context)
 
 
-class _Estimator(CountEstimator):
+class _NegativeBinomialEstimator(CountEstimator):
     block: NegativeBinomial
 
     def _summed_like_size(self, sums: Float[Array, "regimes channels"]) -> Array:

@@ -121,10 +121,10 @@ class Poisson(CountRegression):
         return super().traits._replace(light_tails=light, options={"family": "poisson"})
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _PoissonEstimator(self, context)
 
 
-class _Estimator(CountEstimator):
+class _PoissonEstimator(CountEstimator):
     def conjugate(self) -> Conjugate | None:
         return GammaRates.of(self.block, self.context, "rate")
 

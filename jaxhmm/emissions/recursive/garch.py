@@ -253,10 +253,10 @@ class Garch(RecursiveEmission):
         )
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
-        return _Estimator(self, context)
+        return _GarchEstimator(self, context)
 
 
-class _Estimator(EmissionEstimator):
+class _GarchEstimator(EmissionEstimator):
     """There is no M-step: the statistics are the scores, for the method of scoring."""
 
     block: Garch

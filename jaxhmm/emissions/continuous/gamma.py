@@ -126,7 +126,7 @@ class _GammaEstimator(ResidualEstimator):
         gap = jnp.maximum(gap, jnp.finfo(gap.dtype).eps * (deviances / rows) + 1e-15)
         # Minka's (2002) guess at the shape for which log(shape) - digamma(shape) is `gap`.
         shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
-        shape *= jax.jvp(_log_constant, (shape,), (jnp.ones_like(shape),))[1] / gap
+        shape = jax.lax.fori_loop(0, 3, lambda _, a: a * _log_constant_slope(a) / gap, shape)
         mean = anchor * (1 + change)
         sd = (mean / jnp.sqrt(shape)).reshape(block.sd.shape)
         return block.replace(mean=mean.reshape(sd.shape), sd=sd)
@@ -169,3 +169,8 @@ class _GammaEstimator(ResidualEstimator):
 
 def _log_constant(shape: Array) -> Array:
     return jnp.log(shape) - stirling(shape)
+
+
+def _log_constant_slope(shape: Array) -> Array:
+    """log(shape) - digamma(shape), with its digits where the shape is large."""
+    return jax.jvp(_log_constant, (shape,), (jnp.ones_like(shape),))[1]

@@ -90,7 +90,7 @@ def unresolved(outcome: Outcome, rows: FitRows) -> Any:
 def check_outcome(found: Outcome, data: Data) -> None:
     """Refuse one fit that is of no use."""
     regimes = len(found.occupancy)
-    if found.n_rows < 2 * regimes and (found.grade < UNDEFINED or found.findings is not None):
+    if found.n_rows < 2 * regimes:
         raise CannotSupport(
             f"Too few rows have all their lags and regressors to support {regimes} regime(s)."
         )

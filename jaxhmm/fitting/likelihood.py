@@ -248,7 +248,7 @@ class LikelihoodProblem(Problem):
             search,
             log_likelihood=likelihood,
             occupancy=occupancy,
-            n_rows=n_rows,
+            n_rows=jnp.where(best.grade < UNDEFINED, n_rows, self.sample.n_rows),
             masks=self.coordinates.independent(tied=False),
         )
 

@@ -40,9 +40,7 @@ def main():
     converged = kept & np.array([fit.converged for fit in plain])
     gaps = np.abs(swept["value"] - np.array([fit.log_likelihood for fit in plain]))
     differ = (swept["converged"] != converged) | (kept & ~(gaps <= SAME))
-    print(
-        f"{differ.sum()} of {repeats} fits differ from the plain call's: {np.flatnonzero(differ)}"
-    )
+    print(f"{differ.sum()} of {repeats} fits differ: {np.flatnonzero(differ)}")
     print(f"{converged.sum()} converge, and {np.sum(~kept)} need an atom.")
     print(f"The log-likelihoods differ by at most {gaps[kept].max():.2g}.")
     print(f"{np.mean(swept['right']):.1%} of the rows get the right regime.")

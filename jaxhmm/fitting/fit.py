@@ -30,8 +30,7 @@ from jaxhmm.fitting.prior import Prior
 from jaxhmm.fitting.report import ModelFit
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Hyperparameters, Outcome, Specification
+from jaxhmm.fitting.specification import Hyperparameters, Job, Outcome, Specification
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
@@ -110,7 +109,9 @@ def fit_data(
         job = job_of(data, options, options.template(like or data))
         job, outcome, notices = solved(job, data, options, atoms)
     too_large = diagnosis.unresolved(outcome, job.rows)
-    outcome = outcome._replace(converged=outcome.converged & ~too_large)
+    # An outlier that was set aside may be impossible, and then so are the data.
+    possible = abs(outcome.log_likelihood) < np.inf
+    outcome = outcome._replace(converged=outcome.converged & possible & ~too_large)
     if not is_tracing():
         if job.rows.pooled and too_large[0]:
             raise InputError(status.explain(status.Status.UNRESOLVED, None))

@@ -1,7 +1,6 @@
 """The problem of fitting any model: its engine's likelihood, differentiated."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from jaxhmm.fitting.problem import (
     UNDEFINED,
     Evaluation,
     Iterate,
-    Problem,
+    ModelProblem,
     Start,
     Verdict,
 )
@@ -32,6 +31,8 @@ from jaxhmm.fitting.search.multistart import Budget, Multistart
 from jaxhmm.fitting.specification import Constants, FitInputs, Outcome, Specification
 from jaxhmm.inputs.series import Rows
 
+LARGEST_TERM = 50.0  # in nats, of a value that a model fits well, in any likely unit
+SKETCHES = 8
 FEWEST_ROWS = 1.5  # of a regime
 # A regime has shrunk onto single rows if so few are within so many nats a channel of the likeliest.
 SPIKE_ROWS, SPIKE_NATS = 5, 10.0
@@ -53,21 +54,17 @@ class Filtered(NamedTuple):
     n_rows: Float[Array, ""]  # that enter the likelihood
 
 
-class LikelihoodProblem(Problem):
+class LikelihoodProblem(ModelProblem):
     """The log-likelihood, plus the log prior if there is one. It asks only for an engine."""
 
     bounded = False  # as `Coordinates` takes it
 
     def __init__(self, spec: Specification, constants: Constants, sample: Any) -> None:
+        coordinates = self.coordinates_of(spec, constants.anchor, constants.scaling)
+        super().__init__(coordinates, constants.origin)
         self.spec, self.constants, self.sample = spec, constants, sample
-        self.origin, self.lower, self.upper = constants.origin, constants.lower, constants.upper
+        self.lower, self.upper = constants.lower, constants.upper
         self.regimes, self.restarts = spec.plan.sizes.regimes, spec.restarts
-        self.coordinates = self.coordinates_of(spec, constants.anchor, constants.scaling)
-        self.held = self.coordinates.flat(self.coordinates.entries.held, np)
-        logarithmic = self.coordinates.marked(lambda constraint: constraint.is_logarithmic)
-        self.longest_step = np.where(logarithmic, LONGEST_LOG_STEP, np.inf).astype(
-            self.origin.dtype
-        )
 
     @classmethod
     def coordinates_of(cls, spec: Specification, arrays: list, scaling: Any = None) -> Coordinates:
@@ -116,13 +113,13 @@ class LikelihoodProblem(Problem):
 
     def tolerance(self, value: Array) -> Array:
         asked, values = self.constants.given.tolerance, self.sample.n_values.sum()
-        # In the data's own units, the log-likelihood may be far larger than the rows are many.
-        size = values if self.constants.scaling else values + jnp.nan_to_num(abs(value), posinf=0)
+        size = values
+        if self.constants.scaling is None:  # in the data's own units, a row's term may be large
+            size += jnp.fmin(abs(value), LARGEST_TERM * values)
         rounding = 2 * jnp.finfo(values.dtype).eps * size
         return jnp.where(asked > 0, asked, 1e-5 + 5e-9 * self.sample.n_rows) + rounding
 
     def model_at(self, point: Point) -> Any:
-        """In the units of the search."""
         return refreshed(self.coordinates.build(point))
 
     def in_data_units(self, model: Any) -> Any:
@@ -156,14 +153,17 @@ class LikelihoodProblem(Problem):
             return value + (self._log_prior(engine) if self.spec.penalised else 0), value
 
         (value, likelihood), gradient = jax.value_and_grad(log_posterior, has_aux=True)(point)
-        if len(point) <= MOST_SCORES:
-            scores, filtered = jax.jacfwd(self._filtered, has_aux=True)(point)
-            information = matmul(scores.T, scores)
-            a_row = self._of_one_row(information.diagonal(), filtered)
-            precondition = _solver(information, a_row, self.held)
-        else:
-            filtered, precondition = self._filtered(point)[1], None
-            a_row = jnp.zeros_like(point)
+        information, filtered = self._information(point)
+        diagonal = information.diagonal() if information.ndim == 2 else information
+        a_row = self._of_one_row(diagonal, filtered)
+        # Damped, so that no rank or unit breaks the step.
+        added = (1e-9 + 64 * jnp.finfo(point.dtype).eps) * diagonal + 1e-2 * a_row
+        added += self.held | (diagonal == 0)
+
+        def precondition(vector: Point) -> Point:
+            if information.ndim == 1:
+                return vector / (information + added)
+            return linalg.solve(information + jnp.diag(added), vector[:, None])[:, 0]
 
         def propose() -> Point:
             assert start is not None
@@ -173,6 +173,18 @@ class LikelihoodProblem(Problem):
         return Evaluation(
             value, gradient, precondition, propose if self.restarts else None, details
         )
+
+    def _information(self, point: Point) -> tuple[Array, Filtered]:
+        """The outer product of the rows' scores (Berndt, Hall, Hall and Hausman 1974).
+
+        With many coordinates it is only its diagonal, estimated from sums with random signs.
+        """
+        if len(point) <= MOST_SCORES:
+            scores, filtered = jax.jacfwd(self._filtered, has_aux=True)(point)
+            return matmul(scores.T, scores), filtered
+        terms, pull_back, filtered = jax.vjp(self._filtered, point, has_aux=True)
+        signs = jax.random.rademacher(jax.random.key(0), (SKETCHES, len(terms)), terms.dtype)
+        return jnp.mean(jax.vmap(pull_back)(signs)[0] ** 2, 0), filtered
 
     def _of_one_row(self, information: Point, filtered: Filtered) -> Point:
         """Each coordinate's information in one row. The largest regime speaks for all."""
@@ -195,7 +207,7 @@ class LikelihoodProblem(Problem):
             elif item.by_regime(self.regimes):
                 own = jnp.where(copied, own[occupancy.argmax()].T[..., None], own.T).T
             free[path] = own
-        unit = jnp.where(a_row > 0, jax.lax.rsqrt(a_row), jnp.abs(point) / 2)
+        unit = jnp.where(a_row > 0, jax.lax.rsqrt(a_row), 0)
         unit = jnp.where(self.longest_step < np.inf, 0.5, unit)
         noise = jax.scipy.special.ndtri(noise.clip(1e-3, 1 - 1e-3))
         return jnp.where(self.held, point, self.coordinates.flat(free) + 2 * size * unit * noise)
@@ -313,12 +325,3 @@ def _blank(rows: Rows) -> Rows:
 def _labelled(batch: Padded, regime: Array) -> Padded:
     real = jnp.arange(batch.rows.y.shape[1]) < batch.lengths[:, None]
     return Padded(batch.rows._replace(labels=jnp.where(real, regime, -1)), batch.lengths)
-
-
-def _solver(information: Array, a_row: Point, held: Any) -> Callable[[Point], Point]:
-    """Berndt, Hall, Hall and Hausman's (1974) step, damped so that no rank or unit breaks it."""
-    diagonal = information.diagonal()
-    added = 64 * jnp.finfo(diagonal.dtype).eps * diagonal + 1e-2 * a_row + 1e-9 * diagonal
-    matrix = information + jnp.diag(added + (held | (diagonal == 0)))
-    root = linalg.inverse_root(matrix)
-    return lambda vector: matmul(matmul(root, vector), root)

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core.coordinates import Point
+from jaxhmm.core.coordinates import Coordinates, Point
+from jaxhmm.core.estimation import LONGEST_LOG_STEP
 
 SOUND, THIN, COLLAPSED, UNDEFINED = range(4)
 """Grades of a point, best first. Values are compared only within one. At a `THIN` point a regime
@@ -83,3 +85,17 @@ class Problem(abc.ABC):
     def judge(self, found: Iterate) -> Verdict:
         grade = jnp.where(jnp.isfinite(found.value), SOUND, UNDEFINED)
         return Verdict(grade.astype(jnp.int32), found.value, jnp.zeros(self.n_marks, bool))
+
+
+class ModelProblem(Problem):
+    """A problem whose points stand for models."""
+
+    def __init__(self, coordinates: Coordinates, origin: Point) -> None:
+        self.coordinates, self.origin = coordinates, origin
+        self.held = coordinates.flat(coordinates.entries.held, np)
+        logarithmic = coordinates.marked(lambda constraint: constraint.is_logarithmic)
+        self.longest_step = np.where(logarithmic, LONGEST_LOG_STEP, np.inf).astype(origin.dtype)
+
+    def model_at(self, point: Point) -> Any:
+        """In the units of the search."""
+        return self.coordinates.build(point)

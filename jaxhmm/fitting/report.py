@@ -19,8 +19,7 @@ from jaxhmm.core.results import Fit
 from jaxhmm.fitting import blocks, summary
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Hyperparameters, Outcome, Specification
+from jaxhmm.fitting.specification import Hyperparameters, Job, Outcome, Specification
 from jaxhmm.fitting.standard_errors import Uncertainty, uncertainty
 from jaxhmm.inputs.series import Names
 

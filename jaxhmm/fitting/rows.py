@@ -32,7 +32,7 @@ class FitRows(Block):
     def of(cls, data: Data, pooled: bool) -> "FitRows":
         if not data.is_list and (data.parts[0].y.ndim > 2 or is_traced(data.parts)):
             # A copy, since the fit outlives the call, and the caller may reuse the array.
-            batch = jax.tree.map(_copied, Padded(*data.stacked()))
+            batch = Padded(*data._replace(parts=jax.tree.map(_copied, data.parts)).stacked())
             return cls((batch,), (np.arange(len(batch.lengths)),), pooled)
         lengths = [len(part.y) for part in data.parts]
         groups, batches = series.groups(lengths), []
@@ -121,4 +121,4 @@ class FitRows(Block):
 
 
 def _copied(array: Any) -> Any:
-    return array.copy() if isinstance(array, np.ndarray) else array
+    return array if is_traced(array) else np.array(array)

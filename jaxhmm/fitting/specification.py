@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.compiled import Plan
@@ -13,7 +14,7 @@ from jaxhmm.core.coordinates import Point
 from jaxhmm.core.engine import Engine
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.restrictions import Restrictions
-from jaxhmm.fitting.rows import Padded
+from jaxhmm.fitting.rows import FitRows, Padded
 
 HostArray = Any
 """A JAX array inside a compiled program, and a NumPy array on the host."""
@@ -62,6 +63,32 @@ class FitInputs(NamedTuple):
     seeded: Any  # whether it is a start; of a template, only held entries have the data's units
     batches: tuple[Padded, ...]
     given: Hyperparameters
+
+
+class Job(NamedTuple):
+    """One fit, or one for each series. `arrays`, `seeded` and `given` have a first axis of fits."""
+
+    spec: Specification
+    rows: FitRows
+    arrays: list[Any]
+    seeded: Any
+    given: Hyperparameters
+    n_starts: int | None = None
+    key: Array | None = None
+    repeats: Any = None  # the values that an HMM's rows repeat
+
+    def changed(self, **changes: Any) -> "Job":
+        return self._replace(spec=dataclasses.replace(self.spec, **changes))
+
+    @property
+    def first_model(self) -> Any:
+        return self.spec.plan.model([array[0] for array in self.arrays])
+
+    def inputs(self, fits: Any, batches: tuple[Padded, ...]) -> FitInputs:
+        arrays, seeded, given = jax.tree.map(
+            lambda a: a[fits], (self.arrays, self.seeded, self.given)
+        )
+        return FitInputs(arrays, seeded, batches, given)
 
 
 class Constants(NamedTuple):

@@ -21,7 +21,7 @@ MOST_PARAMETERS = 2000
 VALUES_AT_ONCE = 2**22
 POINTS_A_CALL = 8
 STEP = 1e-5  # in standard units
-LONGEST_LOG_STEP = 1.0
+WIDEST_LOG_STEP = 1.0
 FLAT = 5e-10  # an eigenvalue of the information's correlation matrix
 
 
@@ -78,7 +78,7 @@ class _Probe:
         # Nothing is known of the units, so find the steps that cost half a nat.
         top, steps = self.at(np.zeros((1, len(moving))))[0], 100 * steps
         logs = self.coordinates.marked(lambda constraint: constraint.is_logarithmic)[moving]
-        longest = np.where(logs, LONGEST_LOG_STEP, np.inf)  # an estimate may have run off
+        longest = np.where(logs, WIDEST_LOG_STEP, np.inf)  # an estimate may have run off
         for _ in range(8):
             fall = np.nan_to_num(top - self.differences(moving, steps)[1], posinf=1e6)
             steps = np.minimum(steps * np.sqrt(0.5 / fall.clip(5e-4, 1e6)), longest)

@@ -17,14 +17,13 @@ from jaxhmm.backend.numerics import cast_floats, is_float_array, is_traced
 from jaxhmm.backend.programs import Program
 from jaxhmm.backend.progress import progress
 from jaxhmm.core.coordinates import Coordinates, Entries, Free, Point, refreshed
-from jaxhmm.core.estimation import LONGEST_LOG_STEP
 from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import Block, check_count
 from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import Emission
 from jaxhmm.fitting import descent
 from jaxhmm.fitting.descent import Descent
-from jaxhmm.fitting.problem import Evaluation, Problem, Start
+from jaxhmm.fitting.problem import Evaluation, ModelProblem, Start
 from jaxhmm.fitting.search import optimiser
 from jaxhmm.fitting.search.optimiser import Run
 from jaxhmm.inputs.messages import InputError, Option
@@ -173,18 +172,15 @@ class _Loop(abc.ABC):
     def _finish(self, coordinates: Coordinates, run: Any) -> Tuned: ...
 
 
-class LossProblem(Problem):
+class LossProblem(ModelProblem):
     """Minus a user's loss. Its points are in units of the noise."""
 
     kink_gain = np.inf  # the loss may have any unit
 
     def __init__(self, loss: Callable[..., Array], coordinates: Coordinates) -> None:
-        self.loss, self.coordinates, units = loss, coordinates, _units(coordinates.anchor)
+        self.loss, units = loss, _units(coordinates.anchor)
         self.unit = coordinates.flat({path: units.get(path, 1.0) for path in coordinates.items})
-        self.origin = coordinates.flat(coordinates.free()) / self.unit
-        self.held = coordinates.flat(coordinates.entries.held, np)
-        logarithmic = coordinates.marked(lambda constraint: constraint.is_logarithmic)
-        self.longest_step = np.where(logarithmic, LONGEST_LOG_STEP, np.inf).astype(self.unit.dtype)
+        super().__init__(coordinates, coordinates.flat(coordinates.free()) / self.unit)
 
     def model_at(self, point: Point) -> Any:
         return self.coordinates.build(point * self.unit)

@@ -99,13 +99,6 @@ def read(value: Any, role: str, wanted: Sequence[str] | None, text: bool = False
     return InputValues(array, tuple(column.name for column in columns) if named else None, orders)
 
 
-def read_numbers(
-    value: Any, role: str, wanted: Sequence[str] | None
-) -> tuple[np.ndarray, tuple[str, ...] | None]:
-    """A table of numbers as an array, with `wanted` picked by name, and the columns' names."""
-    return read(value, role, wanted)[:2]
-
-
 def time_columns(value: Any) -> dict[str, np.ndarray]:
     """The columns of a DataFrame that hold dates, or text that begins with an ISO date."""
     import narwhals as nw

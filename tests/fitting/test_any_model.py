@@ -137,7 +137,31 @@ def test_an_hmm_gets_further_starts_that_keep_its_numbering():
     assert_allclose(swapped.model.emission.mean[::-1], best.model.emission.mean, atol=1e-3)
 
 
-class Tempered(jh.Model):
+class OwnEngine(jh.HMM):
+    """The fit cannot know what its engine does."""
+
+    def engine(self, hint):
+        return super().engine(hint)
+
+
+@pytest.mark.parametrize("scale", [1, 1e5])
+def test_many_parameters_reach_the_maximum_of_em_in_any_unit(scale):
+    y = scale * (Z[:, None] + np.random.default_rng(0).normal(size=(300, 13)))
+    means = scale * np.repeat([[0.3], [0.6]], 13, 1)
+    blocks = jh.MarkovChain(STAYS), jh.Gaussian(means, np.full((2, 13), 2.0 * scale))
+    own, hmm = (jh.fit(kind(*blocks), y, n_starts=1) for kind in (OwnEngine, jh.HMM))
+    assert own.converged
+    assert_allclose(own.log_likelihood, hmm.log_likelihood, atol=0.02)
+
+
+def test_a_traced_fit_climbs_from_a_start_in_the_wrong_units():
+    start, y = Levels(STAYS, [-1.0, 1.0], 1.0), 1e3 * (Y - 1.5)
+    found = jax.jit(lambda y: jh.fit(start, y, n_starts=1))(y)
+    assert found.converged
+    assert_allclose(found.log_likelihood + 300 * np.log(1e3), both()[1].log_likelihood, atol=0.02)
+
+
+class Wrapper(jh.Model):
     """It holds the library's blocks, and builds on their engine."""
 
     hmm: jh.HMM
@@ -157,7 +181,7 @@ def test_the_blocks_inside_a_model_keep_their_references_and_their_words():
     x = np.random.default_rng(1).normal(size=(300, 1))
     chain = jh.CovariateChain([[0, -2.0], [-2.0, 0]], np.zeros((2, 2, 1)))
     inner = jh.HMM(chain, jh.Gaussian([0.0, 1.0], [1.0, 1.0]))
-    own, hmm = (jh.fit(m, Y, covariates=x, n_starts=1) for m in (Tempered(inner), inner))
+    own, hmm = (jh.fit(m, Y, covariates=x, n_starts=1) for m in (Wrapper(inner), inner))
     assert own.converged and own.n_params == hmm.n_params
     assert_allclose(own.log_likelihood, hmm.log_likelihood, atol=1e-3)
     assert_allclose(own.standard_errors.hmm.chain.effects, hmm.standard_errors.chain.effects, 0.02)

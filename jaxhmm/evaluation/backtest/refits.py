@@ -21,7 +21,7 @@ from jaxhmm.fitting import blocks
 from jaxhmm.fitting.fit import job_of, solved
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.problem import COLLAPSED, THIN, UNDEFINED
-from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.fitting.specification import Job
 from jaxhmm.inputs.series import Data, Names, Rows
 
 # A refit starts with no estimated probability below this many expected rows, or it could never

@@ -16,7 +16,7 @@ from jaxhmm.fitting.hmm.atoms import WORTH_A_FIT
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.prior import Prior
 from jaxhmm.fitting.report import ModelFit
-from jaxhmm.fitting.search.schedule import Job
+from jaxhmm.fitting.specification import Job
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data
 

@@ -18,8 +18,7 @@ from jaxhmm.fitting.hmm.problem import HMMProblem
 from jaxhmm.fitting.prior import Prior
 from jaxhmm.fitting.restrictions import CHAIN, EMISSION, context_of
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Instance
+from jaxhmm.fitting.specification import Instance, Job
 
 LEAST_SHARE, FEWEST_ROWS = 0.01, 5  # of a regime that is not negligible
 WEAKEST = 1e-12

@@ -100,12 +100,12 @@ def _smoothed(model: SwitchingGP, table: JoinedRows, key: Array) -> Labels:
     y, length = xp.where((table.seen & table.follows).T, y, np.nan), 4 * CHUNK
     size = min(CHUNKS_AT_ONCE, -(-len(y) // length))
     y = xp.pad(y, [(0, -len(y) % (size * length)), (0, 0)], constant_values=np.nan)
-    waves, model = y.reshape(-1, size, length, y.shape[1]), model.replace(novelty=None)
+    batches, model = y.reshape(-1, size, length, y.shape[1]), model.replace(novelty=None)
 
-    def regimes(wave: Array) -> Array:
-        return model.smooth(wave, key=key).regimes
+    def regimes(batch: Array) -> Array:
+        return model.smooth(batch, key=key).regimes
 
-    found = np.array(list(map(regimes, waves))) if xp is np else jax.lax.map(regimes, waves)
+    found = np.array(list(map(regimes, batches))) if xp is np else jax.lax.map(regimes, batches)
     return found.ravel()[: len(table.labels)]
 
 

@@ -17,8 +17,7 @@ from jaxhmm.emissions.inflated import ZeroInflated
 from jaxhmm.fitting.hmm.remedies import outranks
 from jaxhmm.fitting.hmm.repeats import MOST_ATOMS
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Outcome
+from jaxhmm.fitting.specification import Job, Outcome
 
 WORTH_A_FIT = 0.01  # the share of rows on atoms that could spoil a plain fit without a sign
 CHANCE = 3.0  # the log-likelihood that chance alone can gain by giving rows a memory
@@ -50,7 +49,7 @@ def needs_atoms(job: Job, plain: Outcome) -> Any:
 
 def _in_doubt(job: Job, plain: Outcome, forced: bool) -> Any:
     shares, findings = job.repeats.shares, plain.findings
-    suspect = findings.trapped | findings.constant.any((1, 2)) | ~plain.converged | forced
+    suspect = findings.unsound_as_high | findings.constant.any((1, 2)) | ~plain.converged | forced
     return shares.any((1, 2)) & (suspect | (shares.sum(2).max(1) >= WORTH_A_FIT))
 
 

@@ -11,8 +11,7 @@ from jaxhmm.fitting.hmm.degeneracy import spare_rows
 from jaxhmm.fitting.hmm.repeats import Repeats
 from jaxhmm.fitting.problem import THIN
 from jaxhmm.fitting.restrictions import EMISSION, context_of
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Outcome
+from jaxhmm.fitting.specification import Job, Outcome
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data
@@ -49,13 +48,13 @@ def _regimes_are(numbers: np.ndarray) -> str:
     return f"Regimes {listed(numbers)} are" if len(numbers) > 1 else f"Regime {numbers[0]} is"
 
 
-def batch_notices(atoms: np.ndarray, held: np.ndarray) -> Iterator[Notice]:
+def batch_notices(atoms: np.ndarray, has_prior: np.ndarray) -> Iterator[Notice]:
     if atoms.any():
         text = "have a much repeated value, with its own probability in each regime."
         yield Notice("atom", f"Series {listed(np.flatnonzero(atoms))} {text}")
-    if held.any():
+    if has_prior.any():
         text = "the maximum runs off, so a weak prior holds the estimates."
-        yield Notice("weak_prior", f"In series {listed(np.flatnonzero(held))} {text}")
+        yield Notice("weak_prior", f"In series {listed(np.flatnonzero(has_prior))} {text}")
 
 
 def atom_notices(repeats: Repeats, data: Data) -> Iterator[Notice]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.backend.numerics import is_traced, is_tracing
@@ -12,8 +13,7 @@ from jaxhmm.fitting.hmm.problem import HMMProblem
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Outcome
+from jaxhmm.fitting.specification import Job, Outcome
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data
@@ -71,38 +71,38 @@ def solved(
     first, wrapped = schedule.solve(job), np.zeros(job.rows.n_fits, bool)
     if may_wrap:
         job, first, wrapped = atoms.with_atoms(job, first, bool(with_atoms))
-    best, outcome, (spoilt, *held) = remedies.applied(job, first, chosen)
-    notices, is_held = list[Notice](), held[0] if held else np.zeros_like(spoilt)
-    if spoilt.any():
+    best, outcome, (has_outliers, *won) = remedies.applied(job, first, chosen)
+    notices, has_prior = list[Notice](), won[0] if won else np.zeros_like(has_outliers)
+    if has_outliers.any():
         pairs = zip(best.rows.batches, job.rows.batches, strict=True)
         flags = [np.isnan(kept.rows.y) & ~np.isnan(every.rows.y) for kept, every in pairs]
         notices += outliers.notices(job.rows, flags, data)
     if job.rows.pooled:
-        notices += _reviewed(best, outcome, data, spoilt[0], wrapped[0], is_held[0])
+        notices += _reviewed(best, outcome, data, has_outliers[0], wrapped[0], has_prior[0])
     else:
-        notices += diagnosis.batch_notices(wrapped, is_held)
-    if spoilt.any():
-        value = schedule.log_likelihoods(job, outcome.arrays, spoilt)
-        value = np.where(spoilt, value, outcome.log_likelihood)
+        notices += diagnosis.batch_notices(wrapped, has_prior)
+    if has_outliers.any():
+        value = schedule.log_likelihoods(job, outcome.arrays, has_outliers)
+        value = np.where(has_outliers, value, outcome.log_likelihood)
         outcome = outcome._replace(log_likelihood=value, n_rows=first.n_rows)
     return best, outcome, notices
 
 
 def _reviewed(
-    job: Job, outcome: Outcome, data: Data, spoilt: bool, wrapped: bool, held: bool
+    job: Job, outcome: Outcome, data: Data, has_outliers: bool, wrapped: bool, has_prior: bool
 ) -> list[Notice]:
     """The notices of one fit, unless it is refused."""
     found, notices = jax.tree.map(lambda array: array[0], outcome), []
     common.check_outcome(found, data)
     diagnosis.check_outcome(found, job)
-    if spoilt:
+    if has_outliers:
         rest = f"the rest give {found.log_likelihood:.4f}"
         notices.append(
             Notice("criteria", f"The log-likelihood, AIC and BIC count every row; {rest}.")
         )
     if wrapped:
         notices += diagnosis.atom_notices(job.repeats, data)
-    if held:
+    if has_prior:
         traits = job.spec.plan.model(found.arrays).emission.traits
         light = bool((traits.light_tails & traits.can_collapse).all())
         notices.append(diagnosis.prior_notice(bool(job.given.allows_thin[0]), light))
@@ -113,16 +113,16 @@ def _traced(
     job: Job, data: Data, options: FitOptions, chosen: list, may_wrap: bool
 ) -> tuple[Job, Outcome]:
     """A fit has not converged if the host would have given it a model of another type."""
-    first, best, outcome, (spoilt, *_) = remedies.solved_in_one_loop(job, chosen)
+    first, best, outcome, (has_outliers, *_) = remedies.solved_in_one_loop(job, chosen)
     value = schedule.log_likelihoods(job, outcome.arrays)
     # The host gives nearly collinear channels a Cholesky factor, where a covariance loses digits.
     slack = LARGEST_ROUNDING * outcome.n_values.sum(1)
-    fine = spoilt | (abs(value - outcome.log_likelihood) <= slack)
+    fine = has_outliers | (abs(value - outcome.log_likelihood) <= slack)
     if may_wrap and job.first_model.emission.traits.can_collapse.any():
         fine &= ~atoms.needs_atoms(job, first)
     if options.family is None and options.start is None and is_traced(data.parts):
         fine &= ~families.would_be_discrete(options.structure, job.repeats.n_distinct == 2)
-    value = jax.numpy.where(spoilt, value, outcome.log_likelihood)
+    value = jnp.where(has_outliers, value, outcome.log_likelihood)
     return best, outcome._replace(
         log_likelihood=value, n_rows=first.n_rows, converged=outcome.converged & fine
     )

@@ -21,7 +21,7 @@ from jaxhmm.fitting.specification import HostArray
 
 
 class Findings(NamedTuple):
-    trapped: Bool[HostArray, ""]  # whether a run that was not sound climbed as high
+    unsound_as_high: Bool[HostArray, ""]  # whether a run that was not sound climbed as high
     has_thin: Bool[HostArray, ""]  # whether a regime has fewer rows than it needs without a prior
     episode: Bool[HostArray, ""]  # whether a short episode made such a regime climb higher
     by_variance: Bool[HostArray, ""]  # whether that is what the regimes were sorted by
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
     floor: Float[HostArray, " channels"]
     aliased: tuple[HostArray, HostArray]  # the regressors and covariates that add nothing
     strength: Float[HostArray, " channels"]  # that would hold the estimates which have run off
-    gentle: Float[HostArray, ""]  # a prior's strength that costs each regime under a nat a channel
+    weak_strength: Float[HostArray, ""]  # of a prior that costs a regime under a nat a channel
     chain_runs_off: Bool[HostArray, ""]
     storable: Bool[HostArray, ""]  # in float32
 
@@ -59,8 +59,9 @@ def of(problem: Any, search: Multistart) -> Sorted:
     single = search.baseline.details.log_likelihood - problem.log_jacobian()
     single = jnp.where(jnp.isnan(search.baseline.value), jnp.nan, single)
     rows, costs = prior_costs(table, weights, window)
+    log_costs = jnp.log(jnp.fmin(costs.clip(1), 1e12))
     findings = Findings(
-        trapped=(best.grade > SOUND) | (marked.unsound >= best.score),
+        unsound_as_high=(best.grade > SOUND) | (marked.unsound >= best.score),
         has_thin=thin.any(),
         episode=marked.episode > best.score,
         by_variance=by_variance,
@@ -72,7 +73,7 @@ def of(problem: Any, search: Multistart) -> Sorted:
         floor=constants.floor * constants.scaling.y.scale**2,
         aliased=idle,
         strength=model.emission.estimator(problem.of_emission).weak_prior(window, weights),
-        gentle=jnp.exp(-jnp.sum(rows * jnp.log(jnp.fmin(costs.clip(1), 1e12))) / sample.n_rows),
+        weak_strength=jnp.exp(-jnp.sum(rows * log_costs) / sample.n_rows),
         chain_runs_off=model.chain.estimator().runs_off(),
         storable=_storable(ordered.emission, fitted.emission),
     )

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.backend.numerics import if_any, namespace, where_flagged
+from jaxhmm.backend.numerics import if_any, is_tracing, namespace, where_flagged
 from jaxhmm.fitting.hmm import outliers
 from jaxhmm.fitting.problem import SOUND, THIN, UNDEFINED
 from jaxhmm.fitting.search import schedule
-from jaxhmm.fitting.search.schedule import Job
-from jaxhmm.fitting.specification import Outcome
+from jaxhmm.fitting.specification import Job, Outcome
 
 WEAK_TRANSITIONS = 0.1  # imaginary ones out of each regime, beside a weak prior on the emission
 
@@ -33,16 +32,17 @@ class Remedy(NamedTuple):
 
 
 def _without_outliers(job: Job, own: Outcome) -> tuple[Job, Any]:
-    xp, emission = namespace(), job.first_model.emission
-    traits = emission.traits
-    trapped = own.findings.trapped[:, None] & (traits.can_collapse | traits.light_tails)
-    weight = xp.where(trapped, outliers.GROSS, outliers.OVERWHELMING)
-    marked, share = trapped | traits.light_tails, trapped * outliers.SHARE
-    flags = outliers.find(job.rows, emission.order, marked, weight, share)
+    emission = job.first_model.emission
+    light, can_collapse = emission.traits.light_tails, emission.traits.can_collapse
+    suspect = own.findings.unsound_as_high[:, None] & (can_collapse | light)
+    weight = namespace().where(suspect, outliers.GROSS, outliers.OVERWHELMING)
+    flags = outliers.find(
+        job.rows, emission.order, suspect | light, weight, suspect * outliers.SHARE
+    )
     tried = outliers.by_fit(job.rows, flags)
-    return job._replace(
-        rows=job.rows.without(flags) if xp is jnp or tried.any() else job.rows
-    ), tried
+    if is_tracing() or tried.any():  # nearly all data are spared the copy
+        job = job._replace(rows=job.rows.without(flags))
+    return job, tried
 
 
 def _undistorted(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
@@ -60,7 +60,7 @@ def _with_weak_prior(job: Job, own: Outcome) -> tuple[Job, Any]:
     thin = (own.grade == THIN) | findings.episode
     tried = (_runs_off(own) | thin) & (own.grade < UNDEFINED)
     given = job.given._replace(
-        strength=xp.fmax(findings.strength, xp.where(thin, findings.gentle, 0)[:, None]),
+        strength=xp.fmax(findings.strength, xp.where(thin, findings.weak_strength, 0)[:, None]),
         chain_strength=xp.where(findings.chain_runs_off, 1, WEAK_TRANSITIONS).astype(dtype),
         allows_thin=thin,
     )
@@ -70,12 +70,13 @@ def _with_weak_prior(job: Job, own: Outcome) -> tuple[Job, Any]:
     return job, tried
 
 
-def _is_held(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
+def _needs_prior(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
     # A short episode must still be the best use of a regime once it cannot be fitted exactly.
     return _runs_off(own) | (rival.findings.has_thin & (rival.log_likelihood > own.log_likelihood))
 
 
-OUTLIERS, WEAK_PRIOR = Remedy(_without_outliers, _undistorted), Remedy(_with_weak_prior, _is_held)
+OUTLIERS = Remedy(_without_outliers, _undistorted)
+WEAK_PRIOR = Remedy(_with_weak_prior, _needs_prior)
 
 
 def _adopted(job: Job, rival: Job, wins: Any) -> Job:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxhmm.backend import platform, threads, traces
 from jaxhmm.backend.numerics import float_dtype, is_tracing
 from jaxhmm.backend.progress import progress
-from jaxhmm.fitting.rows import FitRows, Padded
+from jaxhmm.fitting.rows import Padded
 from jaxhmm.fitting.search import programs
 from jaxhmm.fitting.search.excerpt import EXCERPT_ROWS, is_long
 from jaxhmm.fitting.search.multistart import ROUND, Budget, Multistart
@@ -21,8 +21,8 @@ from jaxhmm.fitting.search.programs import UNBOUNDED, SampleSearch
 from jaxhmm.fitting.specification import (
     Constants,
     FitInputs,
-    Hyperparameters,
     Instance,
+    Job,
     Outcome,
     Specification,
 )
@@ -36,30 +36,6 @@ ACCELERATOR_ROUNDS = 4
 ARRAYS_A_LANE = 16  # each as large as its table
 FEWEST_GATHERED = 64
 LONE_FIT = 512  # numbers, from which a fit of one regime is best run by itself
-
-
-class Job(NamedTuple):
-    """One fit, or one for each series. `arrays`, `seeded` and `given` have a first axis of fits."""
-
-    spec: Specification
-    rows: FitRows
-    arrays: list[Any]
-    seeded: Any
-    given: Hyperparameters
-    n_starts: int | None = None
-    key: Array | None = None
-    repeats: Any = None  # the values that an HMM's rows repeat
-
-    def changed(self, **changes: Any) -> "Job":
-        return self._replace(spec=dataclasses.replace(self.spec, **changes))
-
-    @property
-    def first_model(self) -> Any:
-        return self.spec.plan.model([array[0] for array in self.arrays])
-
-    def inputs(self, fits: np.ndarray, batches: tuple[Padded, ...]) -> FitInputs:
-        arrays, seeded, given = _pick((self.arrays, self.seeded, self.given), fits)
-        return FitInputs(arrays, seeded, batches, given)
 
 
 def solve(job: Job, which: Any = None) -> Outcome:
@@ -105,7 +81,7 @@ def log_likelihoods(job: Job, arrays: list[Any], which: Any = None) -> Any:
 
 
 def instance_of(job: Job) -> Instance:
-    """The problem of a job of one fit, on all its rows."""
+    """The problem of a job of one fit, on all its rows. The search's own program sets it up."""
     fits, batches = next(job.rows.parts())
     spec = sized(job.spec, batches, job.n_starts)
     constants, states = programs.begin(spec, draws_of(job), job.inputs(fits, batches))

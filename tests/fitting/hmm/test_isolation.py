@@ -71,6 +71,7 @@ def test_an_explosive_autoregression_is_named_inside_a_product():
         (lambda y: y + 1e8, "gaussian"),
         (lambda y: y * 1e-4 - 3e4, "gaussian"),
         (lambda y: np.where(y > 12, np.inf, y), "gaussian"),
+        (lambda y: np.where(y == y.max(), np.inf, y), "gaussian"),
         (lambda y: 0 * y + np.nan, "gaussian"),
         (lambda y: y - 10, "gamma"),
         (lambda y: y + 0.5, "poisson"),
@@ -82,7 +83,7 @@ def test_a_series_that_cannot_be_fitted_fails_alone(spoil, family):
     fits, expected = (jh.fit_hmm(y, 2, family=family, pool=False) for y in (batch, clean))
     assert_array_equal(fits.converged, others := np.arange(7) != 3)
     assert_allclose(fits.log_likelihood[others], expected.log_likelihood[others], rtol=1e-6)
-    assert "series 3 " in fits.notices[0]
+    assert "series 3 " in {notice.kind: notice for notice in fits.notices}["not_converged"]
 
 
 def test_a_batch_says_which_series_its_precision_cannot_resolve():

@@ -71,6 +71,23 @@ def test_it_has_not_converged_where_the_plain_fit_changes_the_models_type(kind):
         assert not traced()(y).converged
 
 
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_it_has_not_converged_on_rows_that_a_plain_call_refuses(value):
+    y = drawn("one outlier", 0)[0]
+    y[100 if np.isinf(value) else slice(2, None)] = value
+    with pytest.raises(ValueError, match=r"infinite|too few"):
+        jh.fit_hmm(y, 2)
+    assert not traced()(y).converged
+
+
+@pytest.mark.parametrize("pool", [True, False])
+def test_a_trace_may_close_over_concrete_rows(pool):
+    batch = jax.numpy.asarray(np.stack([drawn("rounded", seed)[0] for seed in (0, 1)])[..., None])
+    start = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 0], [1, 2]))
+    shape = jax.eval_shape(lambda: jh.fit_hmm(batch, start=start, pool=pool).log_likelihood).shape
+    assert shape == (() if pool else (2,))
+
+
 def test_a_template_with_the_atom_makes_the_traced_fit_the_plain_one():
     y, z = drawn("stale zeros", 0)
     family = jh.ZeroInflated(jh.Gaussian([0, 0], [1, 1]), zero=[0.5, 0.5])

@@ -58,20 +58,30 @@ def check_varies(rows: FitRows, regimes: int) -> None:
         raise CannotSupport(Option("y"), f" never changes, so it cannot support {regimes} regimes.")
 
 
-def within_support(data: Data, rows: FitRows, regimes: int, support: Any) -> FitRows:
-    """Where each series has its own fit, one with an impossible value is left with no rows.
+def check_support(data: Data, regimes: int, support: Any) -> None:
+    """Refuse a finite value that the family cannot take."""
+    finite = [Rows(np.where(np.isinf(part.y), np.nan, part.y)) for part in data.parts]
+    status.check_data(data._replace(parts=finite), regimes, False, support)
+
+
+def within_support(data: Data, regimes: int, support: Any) -> tuple[Data, list[Notice]]:
+    """With no rows in each series that has an impossible value, so that its fit fails alone.
 
     If all have one, it is the model that is wrong, so that is refused.
     """
-    flags = []
-    for batch in rows.batches:
-        y = np.asarray(batch.rows.y)
-        inside = np.stack([one.contains(y[..., d]) for d, one in enumerate(support)], -1)
-        flags.append((np.isfinite(y) & ~inside).any((1, 2), keepdims=True))
-    if all(own.all() for own in flags):
-        finite = [Rows(np.where(np.isinf(part.y), np.nan, part.y)) for part in data.parts]
-        status.check_data(data._replace(parts=finite), regimes, False, support)
-    return rows.without(flags) if any(own.any() for own in flags) else rows
+    try:
+        check_support(data, regimes, support)
+    except InputError as error:
+        parts = []
+        for part in data.parts:
+            y = np.asarray(part.y)
+            inside = np.stack([one.contains(y[..., d]) for d, one in enumerate(support)], -1)
+            fails = (np.isfinite(y) & ~inside).any((-2, -1), keepdims=True)
+            parts.append(part._replace(y=np.where(fails, np.nan, y)))
+        if all(np.isnan(part.y).all() for part in parts):
+            raise
+        return data._replace(parts=parts), [Notice("impossible", error.message)]
+    return data, []
 
 
 def unresolved(outcome: Outcome, rows: FitRows) -> Any:

@@ -106,8 +106,13 @@ def fit_data(
     that give the model its structure, if not these.
     """
     with widest_floats(), progress("Fitting"):
-        job = job_of(data, options, options.template(like or data))
-        job, outcome, notices = solved(job, data, options, atoms)
+        model, notices = options.template(like or data), list[Notice]()
+        if not (options.pool or is_traced((data.parts, model))):
+            dispatch.check_widths(data.parts[0], model.plan()[0].sizes)
+            if support := support_of(model.member(0)):
+                data, notices = diagnosis.within_support(data, model.n_regimes, support)
+        job, outcome, more = solved(job_of(data, options, model), data, options, atoms)
+        notices += more
     too_large = diagnosis.unresolved(outcome, job.rows)
     # An outlier that was set aside may be impossible, and then so are the data.
     possible = abs(outcome.log_likelihood) < np.inf
@@ -163,11 +168,13 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
     job = Job(spec, rows, arrays, np.full(fits, seeded), given, options.n_starts, options.key)
     if hmm.applies_to(model):
         job = hmm.specialised(job, options, model)
-    return job if is_traced((data.parts, one)) else _checked(job, data, one)
+    if not is_traced((data.parts, one)):
+        _check(job, data, one)
+    return job
 
 
-def _checked(job: Job, data: Data, model: Any) -> Job:
-    """Refuse rows that cannot be fitted. Where each series has its own fit, it fails by itself."""
+def _check(job: Job, data: Data, model: Any) -> None:
+    """Refuse rows that cannot be fitted. A series that has its own fit mostly fails by itself."""
     sizes, support = job.spec.plan.sizes, support_of(model)
     if job.rows.pooled:
         usable = diagnosis.usable_rows(data, sizes, support)
@@ -175,8 +182,7 @@ def _checked(job: Job, data: Data, model: Any) -> Job:
             hmm_diagnosis.check_rows(usable, job, model)
         diagnosis.check_varies(job.rows, sizes.regimes)
     elif support is not None:
-        job = job._replace(rows=diagnosis.within_support(data, job.rows, sizes.regimes, support))
-    return job
+        diagnosis.check_support(data, sizes.regimes, support)
 
 
 def solved(

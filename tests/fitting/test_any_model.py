@@ -84,7 +84,7 @@ def test_three_regimes_with_their_own_noise_reach_the_best_of_em():
 
 
 def test_a_regime_that_shrinks_onto_one_row_is_no_maximum():
-    start = Scales(STAYS, [1.5, Y[7]], [2.0, 1e-3])
+    start = Scales(STAYS, [1.5, Y.max()], [2.0, 1e-3])
     stuck = jh.fit(start, Y, n_starts=1, fixed=["mean"])
     assert not stuck.converged
     assert [notice.kind for notice in stuck.notices] == ["collapsed"]

@@ -89,3 +89,12 @@ def test_a_series_that_cannot_be_fitted_fails_alone(spoil, family):
 def test_a_batch_says_which_series_its_precision_cannot_resolve():
     notices = jh.fit_hmm(BATCH + 1e8 * (np.arange(7) == 5)[:, None, None], pool=False).notices
     assert notices[1].kind == "precision" and "Series 5" in notices[1] and "float64" in notices[1]
+
+
+def test_a_batch_names_an_impossible_value_and_is_refused_if_every_series_has_one():
+    batch = BATCH + 10
+    batch[3, 8] = -1
+    notice = jh.fit_hmm(batch, family="gamma", pool=False).notices[0]
+    assert notice.kind == "impossible" and "Row 8" in notice and "series 3 is -1" in notice
+    with pytest.raises(jh.InputError, match="not positive"):
+        jh.fit_hmm(BATCH, family="gamma", pool=False)

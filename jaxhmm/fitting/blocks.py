@@ -67,4 +67,7 @@ def rounded(tree: Any, precision: np.dtype) -> Any:
 
 
 def on_device(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.device_put(leaf) if hasattr(leaf, "dtype") else leaf, tree)
+    """With each array on the device, in one call."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = iter(jax.device_put([leaf for leaf in leaves if hasattr(leaf, "dtype")]))
+    return structure.unflatten(next(arrays) if hasattr(a, "dtype") else a for a in leaves)

@@ -134,15 +134,12 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
         raise InputError(
             "A batch of starts needs ", Option("pool", False), " and one series for each."
         )
-    if not (n_coordinates := sum(item.value.size for item in trainable(one).values())):
-        raise InputError(f"This {type(one).__name__} has no parameter to fit.")
     spec = Specification(
         problem=LikelihoodProblem,
         plan=plan,
         restrictions=options.restrictions,
         max_iter=options.max_iter,
         states=sizes.regimes,
-        n_draws=1 + sizes.regimes + n_coordinates,
         restarts=options.has_restarts,
         keeps_numbering=seeded,
         penalised=not prior.is_flat,
@@ -150,7 +147,7 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
     xp: Any = jnp if is_traced((model, vars(prior))) else np
 
     def for_all(value: Any, *shape: int, dtype: Any = None) -> Any:
-        return xp.broadcast_to(xp.asarray(value, dtype or float_dtype()), (fits, *shape))
+        return xp.full((fits, *shape), value, dtype or float_dtype())
 
     rank, arrays = len(model.batch_shape), []
     for leaf in model.plan()[1]:  # a user's model may hold integers too
@@ -168,6 +165,10 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
     job = Job(spec, rows, arrays, np.full(fits, seeded), given, options.n_starts, options.key)
     if hmm.applies_to(model):
         job = hmm.specialised(job, options, model)
+    elif n_coordinates := sum(item.value.size for item in trainable(one).values()):
+        job = job.changed(n_draws=1 + sizes.regimes + n_coordinates)
+    else:
+        raise InputError(f"This {type(one).__name__} has no parameter to fit.")
     if not is_traced((data.parts, one)):
         _check(job, data, one)
     return job

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxhmm.backend.numerics import float_dtype, is_traced, to_float_array, widest_floats
 from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.core.estimation import entry_name
+from jaxhmm.core.parameters import assemble
 from jaxhmm.core.paths import parameters_of, with_parameters
 from jaxhmm.core.results import Fit
 from jaxhmm.fitting import blocks, summary
@@ -75,18 +76,19 @@ class ModelFit(Fit):
             history = history[..., : np.isfinite(history).sum(-1).max()]
             found = blocks.storable(model, precision), *blocks.rounded((shown, history), precision)
             model, shown, history = blocks.on_device(found)
-        return cls(
-            model=model.replace(**names._asdict()),
-            history=history,
-            grade=outcome.grade,
-            estimates=outcome.arrays,
-            given=given,
-            rows=job.rows,
-            spec=job.spec,
-            n_starts=job.n_starts,
-            notices=notices,
-            **shown | cls._further_fields(outcome),
-        )
+        fields = {
+            "model": model.replace(**names._asdict()),
+            "history": history,
+            "grade": outcome.grade,
+            "estimates": outcome.arrays,
+            "given": given,
+            "rows": job.rows,
+            "spec": job.spec,
+            "n_starts": job.n_starts,
+            "notices": notices,
+        }
+        # A constructor's checks would show in the time of a short fit.
+        return assemble(cls, fields | shown | cls._further_fields(outcome))
 
     @classmethod
     def _further_fields(cls, outcome: Outcome) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Specification:
     restrictions: Restrictions
     max_iter: int
     states: int  # hidden ones
-    n_draws: int  # the uniform numbers that make one start
+    n_draws: int = 0  # the uniform numbers that make one start
     hint: Any = None  # what the engine may assume of every model of the search
     restarts: bool = False
     keeps_numbering: bool = False  # whether restarts number their regimes as the start does

@@ -113,9 +113,8 @@ def _unexplained(steps: Float[Array, "rows channels"]) -> tuple[Array, Array]:
 
 def shortage(emission: Emission, rows: int, context: FitContext) -> Message | None:
     """What so many usable rows are too few for, as the end of a sentence; None if enough."""
-    found = parameters_of(emission)
     for path, channels in emission.traits.covariances.items():
-        matrices = math.prod(found[path].value.shape[path in context.shared : -2])
+        matrices = math.prod(parameters_of(emission)[path].value.shape[path in context.shared : -2])
         if path not in context.held and rows <= matrices * len(channels):
             what = f"{matrices} full covariance(s) of {len(channels)} channels; use "
             return Message(what, Option("covariance", "diagonal"), ".")

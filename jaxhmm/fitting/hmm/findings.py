@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.backend.numerics import log_sum_exp, safe_log
+from jaxhmm.backend.numerics import if_any, log_sum_exp, safe_log
 from jaxhmm.core.constraints import Probability
 from jaxhmm.core.paths import Masks, trainable
 from jaxhmm.emissions.estimator import weighted_moments
@@ -14,7 +14,7 @@ from jaxhmm.emissions.window import Window
 from jaxhmm.fitting.hmm.collapse import collapse
 from jaxhmm.fitting.hmm.degeneracy import Marks
 from jaxhmm.fitting.hmm.scaling import aliased
-from jaxhmm.fitting.problem import SOUND
+from jaxhmm.fitting.problem import SOUND, THIN
 from jaxhmm.fitting.restrictions import CHAIN, EMISSION
 from jaxhmm.fitting.search.multistart import Multistart
 from jaxhmm.fitting.specification import HostArray
@@ -51,29 +51,38 @@ def of(problem: Any, search: Multistart) -> Sorted:
     best, constants, sample = search.winner, problem.constants, problem.sample
     model, usage = problem.model_at(best.found.point), best.found.details
     occupancy, window, marked = usage.occupancy, sample.window, Marks(*search.marked)
-    table, weights, density = rough_weights(model, window, occupancy)
+    weights = rough_weights(model, window, occupancy)[1]
     thin, _, constant = collapse(model.emission, occupancy, problem.of_emission)
     order, by_variance = sorting(problem, model, weights)
     ordered = model if problem.spec.sort_by is None else model.renumbered(order)
     fitted, (masks, one_regime, idle) = problem.in_data_units(ordered), _counted(problem)
     single = search.baseline.details.log_likelihood - problem.log_jacobian()
     single = jnp.where(jnp.isnan(search.baseline.value), jnp.nan, single)
-    rows, costs = prior_costs(table, weights, window)
-    log_costs = jnp.log(jnp.fmin(costs.clip(1), 1e12))
+    episode = marked.episode > best.score
+
+    def for_remedies() -> tuple[Array, Array]:
+        table, weights, density = rough_weights(model, window, occupancy)
+        rows, costs = prior_costs(table, weights, window)
+        log_cost = jnp.sum(rows * jnp.log(jnp.fmin(costs.clip(1), 1e12))) / sample.n_rows
+        return usage.log_likelihood - density.sum(), jnp.exp(-log_cost)
+
+    # Few fits have repeated values or a thin regime, and the rest are spared a pass.
+    needed = constants.given.comparable.any() | episode | (best.grade == THIN)
+    memory, weak_strength = if_any(needed, for_remedies, lambda: (jnp.zeros_like(single),) * 2)
     findings = Findings(
         unsound_as_high=(best.grade > SOUND) | (marked.unsound >= best.score),
         has_thin=thin.any(),
-        episode=marked.episode > best.score,
+        episode=episode,
         by_variance=by_variance,
         single_bic=one_regime * jnp.log(sample.n_rows) - 2 * single,
-        memory=usage.log_likelihood - density.sum(),
+        memory=memory,
         constant=constant[order],
         in_runs=jnp.all(usage.persists() | ~constant.any(1)),
         dead=constants.dead,
         floor=constants.floor * constants.scaling.y.scale**2,
         aliased=idle,
         strength=model.emission.estimator(problem.of_emission).weak_prior(window, weights),
-        weak_strength=jnp.exp(-jnp.sum(rows * log_costs) / sample.n_rows),
+        weak_strength=weak_strength,
         chain_runs_off=model.chain.estimator().runs_off(),
         storable=_storable(ordered.emission, fitted.emission),
     )

@@ -3,7 +3,6 @@
 They are the only rows that a fit sets aside.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def find(rows: FitRows, order: int, marked: Any, weight: Any = GROSS, share: Any
         return xp.diff(rows.y, axis=-2, prepend=np.nan) if order else rows.y
 
     shape = rows.n_fits, rows.batches[0].rows.y.shape[-1]
-    rules = rows.by_part([xp.broadcast_to(a, shape) for a in (marked, weight, share)])
+    rules = rows.by_part([xp.full(shape, a) for a in (marked, weight, share)])
     with np.errstate(all="ignore"):  # an empty or infinite series fails elsewhere
         for values, (marked, weight, share) in zip(rows.flat(judged, xp), rules, strict=True):
             suspect, values = marked & _may_hold_outliers(values, weight), values.swapaxes(1, 2)
@@ -56,7 +55,8 @@ def find(rows: FitRows, order: int, marked: Any, weight: Any = GROSS, share: Any
 def _may_hold_outliers(values: Values, weight: Any) -> Bool[Any, "fits channels"]:
     """A quick look, which nearly all data pass: does the range dwarf a typical deviation?"""
     xp = namespace()
-    width = _extreme(xp.nanmax, values) - _extreme(xp.nanmin, values)
+    highest, lowest = (np.fmax.reduce, np.fmin.reduce) if xp is np else (xp.nanmax, xp.nanmin)
+    width = _extreme(highest, values) - _extreme(lowest, values)
     stride = 1 + values.shape[1] // 128
     some = xp.sort(values[:, ::stride], 1)  # NaN comes last
     count = xp.sum(some == some, 1, keepdims=True)
@@ -68,10 +68,9 @@ def _may_hold_outliers(values: Values, weight: Any) -> Bool[Any, "fits channels"
 def _extreme(which: Any, values: Values) -> Float[Any, "fits channels"]:
     # NumPy reduces narrow rows ten times more slowly than wide ones.
     fits, rows, channels = values.shape
-    with warnings.catch_warnings(action="ignore"):  # of a channel with no values
-        if rows % 64 == 0:
-            values = which(values.reshape(fits, -1, 64 * channels), 1).reshape(fits, 64, -1)
-        return which(values, 1)
+    if rows % 64 == 0:
+        values = which(values.reshape(fits, -1, 64 * channels), 1).reshape(fits, 64, -1)
+    return which(values, 1)
 
 
 def _isolated(values: Any, weight: Any, share: Any) -> Any:

@@ -33,8 +33,8 @@ class Remedy(NamedTuple):
 
 def _without_outliers(job: Job, own: Outcome) -> tuple[Job, Any]:
     emission = job.first_model.emission
-    light, can_collapse = emission.traits.light_tails, emission.traits.can_collapse
-    suspect = own.findings.unsound_as_high[:, None] & (can_collapse | light)
+    light = (traits := emission.traits).light_tails
+    suspect = own.findings.unsound_as_high[:, None] & (traits.can_collapse | light)
     weight = namespace().where(suspect, outliers.GROSS, outliers.OVERWHELMING)
     flags = outliers.find(
         job.rows, emission.order, suspect | light, weight, suspect * outliers.SHARE
@@ -59,6 +59,8 @@ def _with_weak_prior(job: Job, own: Outcome) -> tuple[Job, Any]:
     xp, findings, dtype = namespace(), own.findings, job.given.strength.dtype
     thin = (own.grade == THIN) | findings.episode
     tried = (_runs_off(own) | thin) & (own.grade < UNDEFINED)
+    if not (is_tracing() or tried.any()):
+        return job, tried
     given = job.given._replace(
         strength=xp.fmax(findings.strength, xp.where(thin, findings.weak_strength, 0)[:, None]),
         chain_strength=xp.where(findings.chain_runs_off, 1, WEAK_TRANSITIONS).astype(dtype),

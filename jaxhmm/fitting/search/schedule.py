@@ -75,7 +75,7 @@ def log_likelihoods(job: Job, arrays: list[Any], which: Any = None) -> Any:
     """Of these models on the rows of `job`, for the fits that `which` marks."""
     spec = job.spec
     # The options of the search would only make each of them compile anew.
-    plain = Specification(None, spec.plan, spec.restrictions, 1, spec.states, 0, spec.hint)
+    plain = Specification(None, spec.plan, spec.restrictions, 1, spec.states, hint=spec.hint)
     job = job._replace(arrays=arrays)
     return _over_parts(lambda inputs, _: programs.log_likelihoods(plain, inputs), job, which)
 

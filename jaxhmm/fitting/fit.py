@@ -19,7 +19,7 @@ from jaxhmm.backend.progress import progress
 from jaxhmm.core import dispatch, status
 from jaxhmm.core.model import Model
 from jaxhmm.core.paths import trainable
-from jaxhmm.fitting import diagnosis
+from jaxhmm.fitting import diagnosis, standard_errors
 from jaxhmm.fitting.blocks import support_of
 from jaxhmm.fitting.hmm import diagnosis as hmm_diagnosis
 from jaxhmm.fitting.hmm import estimate as hmm
@@ -94,16 +94,22 @@ def fit_given(y: Any, exog: Any, covariates: Any, labels: Any, **given: Any) -> 
     if options.key is not None and not options.has_restarts:
         cause = " draws the starts, but the given model is the only one; raise "
         raise InputError(Option("key"), cause, Option("n_starts"), ".")
-    return fit_data(series.read(y, exog, covariates, labels, names=options.names), options)
+    data = series.read(y, exog, covariates, labels, names=options.names)
+    # A summary nearly always follows one fit, and a core is idle while the search compiles.
+    return fit_data(data, options, meanwhile=standard_errors.prepare if options.pool else None)
 
 
 def fit_data(
-    data: Data, options: FitOptions, atoms: bool | None = None, like: Data | None = None
+    data: Data,
+    options: FitOptions,
+    atoms: bool | None = None,
+    like: Data | None = None,
+    meanwhile: Any = None,
 ) -> Any:
     """The fit, once its input has been read.
 
     `atoms` settles whether repeated values get probabilities of their own. `like` are the data
-    that give the model its structure, if not these.
+    that give the model its structure, if not these. `meanwhile` is as a `Job` has it.
     """
     with widest_floats(), progress("Fitting"):
         model, notices = options.template(like or data), list[Notice]()
@@ -111,7 +117,8 @@ def fit_data(
             dispatch.check_widths(data.parts[0], model.plan()[0].sizes)
             if support := support_of(model.member(0)):
                 data, notices = diagnosis.within_support(data, model.n_regimes, support)
-        job, outcome, more = solved(job_of(data, options, model), data, options, atoms)
+        job = job_of(data, options, model)._replace(meanwhile=meanwhile)
+        job, outcome, more = solved(job, data, options, atoms)
         notices += more
     too_large = diagnosis.unresolved(outcome, job.rows)
     # An outlier that was set aside may be impossible, and then so are the data.

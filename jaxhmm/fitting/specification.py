@@ -76,6 +76,8 @@ class Job(NamedTuple):
     n_starts: int | None = None
     key: Array | None = None
     repeats: Any = None  # the values that an HMM's rows repeat
+    # While the search compiles for the first time, this is given the shapes of its `Instance`.
+    meanwhile: Any = None
 
     def changed(self, **changes: Any) -> "Job":
         return self._replace(spec=dataclasses.replace(self.spec, **changes))

@@ -113,6 +113,13 @@ def score_products(instance: Instance) -> Array:
     return matmul(scores, scores.T)
 
 
+def prepare(instance: Instance) -> None:
+    """Start to compile what `uncertainty` needs. Shapes may stand for the arrays."""
+    origin = instance.constants.origin
+    _evaluated.prepare(instance, np.zeros((POINTS_A_CALL, *origin.shape), origin.dtype))
+    _jacobian.prepare(instance)
+
+
 def uncertainty(instance: Instance, moving: np.ndarray, robust: bool) -> Uncertainty:
     """By the delta method, for the model at a problem's origin and its `moving` coordinates."""
     if len(moving) > MOST_PARAMETERS:
@@ -122,8 +129,7 @@ def uncertainty(instance: Instance, moving: np.ndarray, robust: bool) -> Uncerta
         )
     probe, constants = _Probe(instance), instance.constants
     lower, upper = np.asarray(constants.lower), np.asarray(constants.upper)
-    _evaluated.prepare(instance, np.stack([probe.origin] * POINTS_A_CALL))
-    jacobian = np.asarray(_jacobian(instance), float)  # as the other program compiles
+    prepare(instance)
     at_bound = moving & ((probe.origin < lower + 1e-3) | (probe.origin > upper - 1e-3))
     if not (moving := moving & ~at_bound).any():
         return Uncertainty(np.zeros((len(moving),) * 2), at_bound)
@@ -136,7 +142,7 @@ def uncertainty(instance: Instance, moving: np.ndarray, robust: bool) -> Uncerta
     if robust:
         scores = np.asarray(score_products(instance), float)
         bread = bread @ scores[moving][:, moving] @ bread
-    jacobian = jacobian[:, moving]
+    jacobian = np.asarray(_jacobian(instance), float)[:, moving]
     reach = jacobian / scale
     flat = np.linalg.norm(reach @ vectors[:, ~sound], axis=1) > 1e-3 * np.linalg.norm(reach, axis=1)
     return Uncertainty(

@@ -51,16 +51,17 @@ def solve(job: Job, which: Any = None) -> Outcome:
         )
         if is_tracing():
             return programs.whole(spec, min(together, count), draws, *items, wanted)
+        searched = functools.partial(_searched, spec, meanwhile=job.meanwhile)
         if platform.is_accelerator():
-            run = functools.partial(_searched, spec, int(UNBOUNDED), draws, ACCELERATOR_ROUNDS)
+            run = functools.partial(searched, int(UNBOUNDED), draws, ACCELERATOR_ROUNDS)
             return _in_batches(run, items, together, report)
         if count == 1 or step > CPU_STEP:
-            run = functools.partial(_searched, spec, 1, draws, max(1, CPU_SLICE // (step * ROUND)))
+            run = functools.partial(searched, 1, draws, max(1, CPU_SLICE // (step * ROUND)))
             return _in_batches(run, items, 1, report)
         together = max(1, min(CPU_LANES // spec.lanes[0], CPU_STEP // step))
         if spec.plan.sizes.regimes == 1 and step >= LONE_FIT:
             together = 1  # with no chain to run, lanes would only wait for the slowest
-        run = functools.partial(_searched, spec, together, draws, None)
+        run = functools.partial(searched, together, draws, None)
 
         def on_cores(*items: Any) -> Outcome:
             return threads.spread(run, items, len(items[0].seeded) // FITS_A_CORE)
@@ -86,8 +87,14 @@ def instance_of(job: Job) -> Instance:
     spec = sized(job.spec, batches, job.n_starts)
     constants, states = programs.begin(spec, draws_of(job), job.inputs(fits, batches))
     arrays = jax.tree.map(lambda array: np.asarray(array)[0], (constants, states[-1].sample))
-    no_search = {"restarts": False, "prunes": False, "max_iter": 1, "n_draws": 0, "lanes": (1,)}
-    return Instance(dataclasses.replace(spec, **no_search), *jax.device_put(arrays))  # type: ignore[arg-type]
+    return _instance(spec, *jax.device_put(arrays))
+
+
+def _instance(spec: Specification, constants: Constants, sample: Any) -> Instance:
+    spec = dataclasses.replace(
+        spec, restarts=False, prunes=False, max_iter=1, n_draws=0, lanes=(1,)
+    )
+    return Instance(spec, constants, sample)
 
 
 def _over_parts(function: Callable[[FitInputs, Any], Any], job: Job, which: Any) -> Any:
@@ -143,6 +150,7 @@ def _searched(
     rounds: int | None,
     inputs: FitInputs,
     budgets: tuple,
+    meanwhile: Callable[[Instance], None] | None = None,
 ) -> Outcome:
     """With `rounds`, the host looks in after so many; without, it does not wait at all."""
     fixed = spec, together, draws, np.int32(rounds or UNBOUNDED)
@@ -164,11 +172,18 @@ def _searched(
         for state, budget in zip(shapes[1], budgets, strict=True):
             programs.advance.prepare(*fixed, shapes[0], state, budget)
         programs.finish.prepare(spec, inputs, shapes[0], shapes[1][-1])
+        if meanwhile is not None:
+            one = jax.tree.map(_without_fits, (shapes[0], shapes[1][-1].sample))
+            meanwhile(_instance(spec, *one))
     (constants, states), last = programs.begin(spec, draws, inputs), None
     for state, budget in zip(states, budgets, strict=True):
         state = state.after(last)
         last = state._replace(search=advanced(constants, state, budget))
     return programs.finish(spec, inputs, constants, last)
+
+
+def _without_fits(like: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape[1:], like.dtype)
 
 
 @traces.kept(0)

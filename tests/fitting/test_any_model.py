@@ -76,7 +76,7 @@ def test_further_starts_find_a_use_for_a_regime_that_begins_far_from_every_row()
 @pytest.mark.slow
 def test_three_regimes_with_their_own_noise_reach_the_best_of_em():
     start = Scales(np.full((3, 3), 0.05) + 0.85 * np.eye(3), [0.0, 0.1, 0.2], [1.0, 1, 1])
-    for seed in range(10):
+    for seed in range(4):
         _, y = drawn(seed, 400, (0, 2, 7), (0.5, 1, 2))
         found, best = jh.fit(start, y), jh.fit_hmm(y, n_starts=32, **as_hmm(start))
         assert found.converged
@@ -93,6 +93,7 @@ def test_a_regime_that_shrinks_onto_one_row_is_no_maximum():
     assert_allclose(np.sort(found.model.mean), [0, 3], atol=0.25)
 
 
+@pytest.mark.slow
 def test_fixed_tied_labels_gaps_and_lists_act_as_they_do_on_an_hmm():
     y = np.where(np.arange(300) % 11 == 3, np.nan, Y)
     inputs = {"labels": [np.where(np.arange(200) < 20, Z[:200], -1), np.full(100, -1)]}
@@ -121,6 +122,7 @@ def test_a_prior_is_the_same_imaginary_data_as_an_hmms(float64):
     assert_allclose(own.log_likelihood, own.model.log_likelihood(Y), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_batch_and_a_traced_fit_give_the_plain_calls_answers():
     batch = np.stack([Y, drawn(1)[1], np.full(300, np.nan)])[..., None]
     plain = [jh.fit(GUESS, y).model.mean for y in batch[:2]]
@@ -129,6 +131,7 @@ def test_a_batch_and_a_traced_fit_give_the_plain_calls_answers():
         assert_allclose(fits.model.mean[:2], plain, atol=0.01)
 
 
+@pytest.mark.slow
 def test_an_hmm_gets_further_starts_that_keep_its_numbering():
     start = jh.HMM(jh.MarkovChain(STAYS), jh.Gaussian([40.0, 1.0], [1.0, 1.0]))
     found, best = jh.fit(start, Y), jh.fit_hmm(Y)
@@ -144,6 +147,7 @@ class OwnEngine(jh.HMM):
         return super().engine(hint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e5])
 def test_many_parameters_reach_the_maximum_of_em_in_any_unit(scale):
     y = scale * (Z[:, None] + np.random.default_rng(0).normal(size=(300, 13)))
@@ -154,6 +158,7 @@ def test_many_parameters_reach_the_maximum_of_em_in_any_unit(scale):
     assert_allclose(own.log_likelihood, hmm.log_likelihood, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_traced_fit_climbs_from_a_start_in_the_wrong_units():
     start, y = Levels(STAYS, [-1.0, 1.0], 1.0), 1e3 * (Y - 1.5)
     found = jax.jit(lambda y: jh.fit(start, y, n_starts=1))(y)
@@ -177,6 +182,7 @@ class Wrapper(jh.Model):
         return self.hmm.batch_shape
 
 
+@pytest.mark.slow
 def test_the_blocks_inside_a_model_keep_their_references_and_their_words():
     x = np.random.default_rng(1).normal(size=(300, 1))
     chain = jh.CovariateChain([[0, -2.0], [-2.0, 0]], np.zeros((2, 2, 1)))

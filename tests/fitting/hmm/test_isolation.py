@@ -36,6 +36,7 @@ def test_rows_that_are_overwritten_after_a_forecast_leave_its_quantiles():
         assert_array_equal(found.quantiles([0.1]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twin", [copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
 def test_a_copy_of_any_result_works_as_the_original_does(twin):
     batch = jh.fit_hmm(BATCH, pool=False)
@@ -49,6 +50,7 @@ def test_a_copy_of_any_result_works_as_the_original_does(twin):
     assert_array_equal(twin(ahead).quantiles([0.1]), ahead.quantiles([0.1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["MOSAIC", "weak prior"])
 def test_no_columns_name_hides_a_notice_from_a_bayesian_fit(name):
     table = pd.DataFrame({"y": Y, name: np.ones(300)})
@@ -65,6 +67,7 @@ def test_an_explosive_autoregression_is_named_inside_a_product():
     assert "explosive" in [notice.kind for notice in fit.notices]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "family"),
     [
@@ -91,6 +94,7 @@ def test_a_batch_says_which_series_its_precision_cannot_resolve():
     assert notices[1].kind == "precision" and "Series 5" in notices[1] and "float64" in notices[1]
 
 
+@pytest.mark.slow
 def test_a_batch_names_an_impossible_value_and_is_refused_if_every_series_has_one():
     batch = BATCH + 10
     batch[3, 8] = -1

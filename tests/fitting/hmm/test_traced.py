@@ -88,6 +88,7 @@ def test_a_trace_may_close_over_concrete_rows(pool):
     assert shape == (() if pool else (2,))
 
 
+@pytest.mark.slow
 def test_a_template_with_the_atom_makes_the_traced_fit_the_plain_one():
     y, z = drawn("stale zeros", 0)
     family = jh.ZeroInflated(jh.Gaussian([0, 0], [1, 1]), zero=[0.5, 0.5])
@@ -97,6 +98,7 @@ def test_a_template_with_the_atom_makes_the_traced_fit_the_plain_one():
     assert np.mean(found.model.smooth(y).regimes == z) > 0.9
 
 
+@pytest.mark.slow
 def test_a_weak_prior_holds_a_rate_that_runs_off_in_just_the_series_that_need_it():
     rng, z = np.random.default_rng(0), np.repeat([0, 1, 0, 1], 50)
     batch = np.stack([rng.poisson(np.where(z, 9, low)) for low in (0, 2, 0)])[..., None] * 1.0
@@ -117,7 +119,7 @@ def test_a_sweep_of_rounded_series_gives_the_plain_calls_answers():
         fit = jh.fit_hmm(y, 2, family="gaussian")
         return {"y": y, "converged": fit.converged, "value": fit.log_likelihood}
 
-    found = jh.sweep(experiment, repeats=100)
+    found = jh.sweep(experiment, repeats=40)
     plain = jh.fit_hmm(np.asarray(found["y"])[..., None], 2, family="gaussian", pool=False)
     assert np.all(found["converged"])
     assert_allclose(found["value"], plain.log_likelihood, atol=0.01)

@@ -70,4 +70,5 @@ def on_device(tree: Any) -> Any:
     """With each array on the device, in one call."""
     leaves, structure = jax.tree.flatten(tree)
     arrays = iter(jax.device_put([leaf for leaf in leaves if hasattr(leaf, "dtype")]))
-    return structure.unflatten(next(arrays) if hasattr(a, "dtype") else a for a in leaves)
+    placed = [next(arrays) if hasattr(leaf, "dtype") else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure, placed)

@@ -64,6 +64,7 @@ class LikelihoodProblem(ModelProblem):
         super().__init__(coordinates, constants.origin)
         self.spec, self.constants, self.sample = spec, constants, sample
         self.lower, self.upper = constants.lower, constants.upper
+        self.keeps_first = spec.keeps_numbering
         self.regimes, self.restarts = spec.plan.sizes.regimes, spec.restarts
 
     @classmethod

@@ -63,6 +63,7 @@ class Problem(abc.ABC):
     uses_em = False  # whether a run begins with the steps that `propose` gives
     has_curvature = False  # whether `precondition` has the right scale, and not only the shape
     restarts = False  # whether `propose` can make a start
+    keeps_first = False  # of equal maxima, which may differ in their numbering
     n_marks = 0
 
     slow_gain: Any = 1e-2  # a step's gain below which quasi-Newton steps are faster than EM's

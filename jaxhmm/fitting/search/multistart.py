@@ -135,8 +135,8 @@ def _reviewed(problem: Problem, search: Multistart) -> tuple[Multistart, Array]:
     known = jax.tree.map(lambda *parts: jnp.concatenate(parts), best, ended)
     eligible = rivals & jnp.append(jnp.ones(2, bool), over)
     ranks = jnp.where(eligible, all_grades, UNDEFINED + 1)
-    # Of equal maxima, which may differ in their numbering, the first that converged stays.
-    first = _highest(ranks, all_scores + margin * (np.arange(len(ranks)) == 0))
+    stays = problem.keeps_first & (np.arange(len(ranks)) == 0)
+    first = _highest(ranks, all_scores + margin * stays)
     second = _highest(
         ranks + UNDEFINED * (jnp.abs(all_scores - all_scores[first]) < same), all_scores
     )

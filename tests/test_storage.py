@@ -39,6 +39,7 @@ def test_every_model_round_trips_bit_for_bit_and_opens_in_the_other_precision(
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-7), single, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(SAVED.glob("*.model")), ids=lambda file: file.stem)
 def test_files_of_released_versions_give_the_answers_saved_with_them(file):
     model, kept = storage.load_with_metadata(file)
@@ -160,6 +161,7 @@ def test_a_missing_file_or_folder_and_a_fit_are_named(tmp_path):
         jh.save(tmp_path / "model", jh.Fit(model, 0.0, True))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals and a limit on file sizes")
 @pytest.mark.parametrize(
     ("fault", "status"),

@@ -68,6 +68,7 @@ def test_every_verb_lowers_for_cuda_and_tpu_with_full_precision_products(example
     assert not rough_products(lowered(verbs, leaves, np.stack([one, one])))
 
 
+@pytest.mark.slow
 def test_a_fit_a_tuning_and_their_metrics_lower_too():
     def experiment(y, regimes):
         model = jh.fit_hmm(y, 2).model

@@ -8,7 +8,7 @@ from support import launches
 
 import jaxhmm as jh
 
-pytestmark = launches.needs_compiler
+pytestmark = [launches.needs_compiler, pytest.mark.slow]
 KEY = jax.random.key(0)
 VERBS = {
     "smooth": lambda model, y: model.smooth(y),

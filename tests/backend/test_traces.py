@@ -220,6 +220,7 @@ def printed(script, *arguments):
     return done.stdout.split(" ", 1)
 
 
+@pytest.mark.slow
 def test_a_second_process_neither_traces_nor_compiles_and_gives_the_same_answers(folder):
     compilations, answers = printed(SCRIPT, 600)
     assert compilations != "0"
@@ -227,6 +228,7 @@ def test_a_second_process_neither_traces_nor_compiles_and_gives_the_same_answers
     assert printed(SCRIPT, 630)[0] == "0"
 
 
+@pytest.mark.slow
 def test_programs_are_whole_though_jaxs_own_cache_is_on(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -236,6 +238,7 @@ def test_programs_are_whole_though_jaxs_own_cache_is_on(folder, tmp_path, monkey
     assert printed(script) == printed(script) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="only Linux limits memory maps")
 def test_programs_are_released_before_the_process_runs_out_of_memory_maps(monkeypatch):
     traced = []

@@ -121,6 +121,7 @@ def test_an_option_that_cannot_take_effect_is_refused(line, words):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_shortfalls_and_running_sums_are_those_of_a_normal_in_the_file_s_units(frame, monkeypatch):
     model = jh.HMM(jh.MarkovChain([[1.0]]), jh.Gaussian([0.0], [1.0]))
     monkeypatch.setitem(vars(jh), "fit_hmm", lambda **_: jh.Fit(model, 0.0, True))

@@ -167,6 +167,7 @@ def test_a_model_that_learned_its_labels_is_not_relabelled():
     assert "Accuracy:     0.0" in succeeds("score named.model data.csv --labels truth").out
 
 
+@pytest.mark.slow
 def test_a_backtest_gives_each_row_only_what_it_could_know(frame):
     frame.assign(y=np.where(frame.index < 90, frame.y, frame.y + 2)).to_csv(
         "later.csv", index=False

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from support.command import succeeds
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -13,6 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_demo_dates_recessions_and_the_other_commands_carry_on_from_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = "".join(blocks("command-line.md", "sh")).splitlines()

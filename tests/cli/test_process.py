@@ -95,6 +95,7 @@ jaxhmm.cli.main()
 """
 
 
+@pytest.mark.slow
 def test_output_is_utf_8_and_the_compiler_s_flags_are_left_alone(frame, environment):
     jh.save("m", known_model(columns=("ΔT",)))
     Path("d.csv").write_text("ΔT\n1.5\n", "utf-8")

@@ -9,6 +9,7 @@ from support.command import jaxhmm, succeeds
 pytestmark = pytest.mark.usefixtures("frame")
 
 
+@pytest.mark.slow
 def test_the_federal_funds_rate_gets_stata_s_fit_and_two_engines_agree_on_it(shared_data):
     path = shared_data / "econ" / "fedfunds_const.csv"
     reference = json.loads(path.with_suffix(".json").read_text())["log_likelihood"]

@@ -181,6 +181,7 @@ def test_irregular_times_are_not_continued():
     assert following(pl.Series([0.5, 1.0, 1.5]), 2).to_list() == [2.0, 2.5]
 
 
+@pytest.mark.slow
 def test_a_covariate_may_be_missing_only_where_it_drives_no_transition(frame):
     frame["x"] = np.cos(np.arange(120.0))
     frame.assign(x=frame.x.shift(1)).to_csv("lagged.csv", index=False)

@@ -109,6 +109,7 @@ def test_measurements_that_resemble_dates_stay_signals(values):
     assert read().recipe.signals == ("level", "y")
 
 
+@pytest.mark.slow
 def test_a_model_remembers_the_format_and_still_reads_plain_dates():
     write(MONTHS.strftime("%m%y"))
     write(MONTHS, path="plain.csv")

@@ -46,6 +46,7 @@ def test_the_return_across_a_holiday_is_kept():
     np.testing.assert_allclose(values[:, 0], [*[np.nan] * 4, np.log(0.8), np.log(1.1)])
 
 
+@pytest.mark.slow
 def test_a_standardised_fit_filters_its_own_file_and_the_rows_after_it_on_one_scale(frame):
     frame[:90].to_csv("first.csv", index=False)
     frame[90:].to_csv("rest.csv", index=False)

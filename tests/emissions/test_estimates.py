@@ -31,6 +31,7 @@ def test_a_logistic_fit_of_39000_rows_is_statsmodels():
     assert_allclose(float(line.split()[-2]), peer.params[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_regime_of_each_family_is_its_peer_s_estimate():
     rng = np.random.default_rng(1)
     x = rng.normal(1, 1, (1000, 1))
@@ -59,6 +60,7 @@ def test_one_regime_of_each_family_is_its_peer_s_estimate():
     assert fit.n_params == 3 + 3 + 4 + 2 + 2 and not is_held(fit)
 
 
+@pytest.mark.slow
 def test_each_channel_counts_only_its_own_symbols():
     rng, regimes = np.random.default_rng(0), np.repeat([0, 1, 0, 1], 100)
     columns = {"flag": ["no", "yes"], "level": [10, 20, 40], "face": range(1, 9)}
@@ -110,6 +112,7 @@ def series_of(table, by):
     return [own for _, own in table.groupby(by)]
 
 
+@pytest.mark.slow
 def test_the_elk_reach_the_known_maximum(shared_data):
     tracks = series_of(pd.read_csv(shared_data / "families" / "elk.csv"), "animal")
     y, water = ([own[columns] for own in tracks] for columns in (["step", "angle"], ["water"]))

@@ -141,6 +141,7 @@ def test_a_forecast_of_angles_on_either_side_of_pi_points_to_pi():
     assert high - low == pytest.approx(2 * (np.pi - 3 + 1.28 / np.sqrt(200)), abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_moments_and_shortfalls_of_a_product_are_those_of_its_draws():
     names = "negative_binomial", "inflated_counts", "logistic", "alphabets", "multinomial"
     steps = jh.ZeroInflated(jh.Gamma([1, 3], [1, 2]), [0.1, 0.3])

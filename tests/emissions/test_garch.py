@@ -78,6 +78,7 @@ def test_a_stream_and_a_saved_state_carry_the_variance(tmp_path):
     assert_allclose(terms, plain_filter(Y)[0][22:], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_the_slope_of_the_likelihood():
     free, rebuild = jh.unconstrained(skewed_model())
     value = jax.jit(jax.value_and_grad(lambda free: rebuild(free).log_likelihood(Y)))
@@ -196,6 +197,7 @@ class Counts(jh.RecursiveEmission):
         return jh.Poisson(state)
 
 
+@pytest.mark.slow
 def test_your_own_state_is_sampled_filtered_forecast_and_fitted():
     model = jh.HMM(jh.MarkovChain([[1.0]]), Counts([2.0], [0.4]))
     y = np.array(model.sample(KEY, 500)[1][:, 0])

@@ -82,6 +82,7 @@ def test_a_replaced_density_is_the_one_that_verbs_and_their_gradients_use(wrappe
     assert_allclose(model.step(model.init(), 1.0)[1], density / density.sum())
 
 
+@pytest.mark.slow
 def test_a_replaced_density_is_fitted_and_refuses_what_came_with_the_old_one():
     fit = jh.fit_hmm(Y, family=Peaked([0, 0], [1, 1]))
     assert_allclose(fit.log_likelihood, fit.model.log_likelihood(Y))

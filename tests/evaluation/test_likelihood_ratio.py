@@ -8,6 +8,7 @@ import jaxhmm as jh
 NOISE = np.random.default_rng(0).normal(size=100)
 
 
+@pytest.mark.slow
 def test_the_statistic_is_twice_the_gain_over_one_gaussian_and_only_regimes_make_it_rare():
     y = np.repeat([0, 3, 0, 3], 25) + NOISE
     found = jh.likelihood_ratio_test(y, n_samples=19)

@@ -67,6 +67,7 @@ def test_a_start_in_the_wrong_units_still_finds_the_maximum(centre, scale):
     assert_allclose(found.log_likelihood + 300 * np.log(scale), both()[1].log_likelihood, atol=0.01)
 
 
+@pytest.mark.slow
 def test_further_starts_find_a_use_for_a_regime_that_begins_far_from_every_row():
     far = Levels(STAYS, [1.0, 25.0], 2.0)
     assert_allclose(jh.fit(far, Y).log_likelihood, both()[1].log_likelihood, atol=1e-3)
@@ -107,6 +108,7 @@ def test_fixed_tied_labels_gaps_and_lists_act_as_they_do_on_an_hmm():
     assert own.model.mean[0] == np.float32(0.2) and own.standard_errors.mean[0] == 0
 
 
+@pytest.mark.slow
 def test_a_prior_is_the_same_imaginary_data_as_an_hmms(float64):
     prior, start = jh.Prior(3, 40), Scales(STAYS, [0.0, 1.0], [2.0, 2.0])
     own = jh.fit(start, Y, prior=prior, n_starts=1)
@@ -205,6 +207,7 @@ def test_its_posterior_lies_about_the_maximum_with_the_spread_of_its_standard_er
     assert "Posterior medians" in drawn.summary()
 
 
+@pytest.mark.slow
 def test_a_backtest_refits_it_as_it_does_the_hmm():
     options = {"min_train": 150, "refit_every": 50}
     own = jh.walk_forward(Y, start=GUESS, **options)

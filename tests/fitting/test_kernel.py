@@ -14,6 +14,7 @@ def fitted(frames=FRAMES, **options):
     return jh.fit_kernel(frames, EMISSION, method="adaptive", window=200, **options)
 
 
+@pytest.mark.slow
 def test_poor_bandwidths_are_tuned_and_the_pooled_likelihood_is_reported():
     fit = fitted(bandwidth=[2.0, 0.1, 1.0])
     assert fit.tuned
@@ -45,6 +46,7 @@ def test_hard_rows_do_not_stop_the_search(rows, value):
     assert np.isfinite([fit.gain, fit.log_likelihood, *fit.model.bandwidth]).all()
 
 
+@pytest.mark.slow
 def test_the_size_of_an_outlier_does_not_change_the_gain():
     def gain(size):
         hard = FRAMES[0].copy()

@@ -44,6 +44,7 @@ def test_from_a_poor_start_it_reaches_the_likelihood_of_fit_hmm_in_any_units():
         assert found.losses[0] > found.loss + 50 and not found.failed
 
 
+@pytest.mark.slow
 def test_a_supervised_loss_lowers_the_held_out_error_of_a_misspecified_model():
     def skewed(seed):  # a Gaussian with the right moments puts the boundary in the wrong place
         regimes, noise = draw(seed, 2000)
@@ -68,6 +69,7 @@ class Network(jh.Emission):
         return jax.scipy.stats.norm.logpdf(y[0], self.layers(lags[0]), self.sd)
 
 
+@pytest.mark.slow
 def test_a_neural_emission_learns_nonlinear_regimes_through_the_smoother():
     (regimes, noise), y = draw(3, 500), [0.0]
     for regime, shock in zip(regimes[1:], noise[1:], strict=True):
@@ -89,6 +91,7 @@ def test_kernel_bandwidths_can_be_tuned_alone():
     jax.tree.map(assert_array_equal, tuned.model.emission, emission)
 
 
+@pytest.mark.slow
 def test_a_gp_is_tuned_through_its_particle_filter_and_gets_a_new_weight_posterior():
     world = ajirak.World.draw(jax.random.key(0), channels=4)
     fitted = jh.fit_gp(*world.training(jax.random.key(1), 2, 60), latent_dim=2, n_features=6).model
@@ -109,6 +112,7 @@ def test_a_gp_is_tuned_through_its_particle_filter_and_gets_a_new_weight_posteri
     assert np.all(tuned.model.chain.rho != model.chain.rho)
 
 
+@pytest.mark.slow
 def test_constraints_hold_at_every_step():
     chain = jh.MarkovChain([[0.5, 0.5, 0.0], [0.3, 0.3, 0.4], [0.0, 0.5, 0.5]])
     model = jh.HMM(chain, jh.Gaussian(np.zeros((3, 2)), cov=[np.eye(2)] * 3))

@@ -177,6 +177,7 @@ def test_25_regimes_differ_in_colour_as_much_as_the_first_eight():
     assert gaps[1] > 0.75 * gaps[0]
 
 
+@pytest.mark.slow
 def test_the_bands_of_effects_are_those_of_simulated_estimates():
     rng = np.random.default_rng(0)
     x = rng.normal(size=1000)

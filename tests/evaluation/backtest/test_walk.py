@@ -114,6 +114,7 @@ def test_a_regime_that_first_appears_after_the_training_rows_is_found():
     assert np.all(jh.metrics.error_rate(late, found, relabel=True) < 0.05)
 
 
+@pytest.mark.slow
 def test_refits_go_on_after_an_outlier_as_if_it_were_missing():
     y, blank = SERIES.copy(), SERIES.copy()
     y[0, 150], blank[0, 150] = 1e6, np.nan

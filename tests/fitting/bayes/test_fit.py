@@ -112,6 +112,7 @@ def test_labels_keep_their_numbers():
     np.testing.assert_allclose(fit.probs[::9, 0], path[::9], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_probabilities_are_the_mean_over_the_draws_within_their_band(y, fit):
     transition, mean, sd = (np.asarray(a, float) for a in jax.tree.leaves(fit.draws))
     evidence = stats.norm.pdf(y[:, None, None], mean, sd)

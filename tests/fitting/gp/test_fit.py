@@ -10,6 +10,7 @@ from jaxhmm.inputs import series
 Y, _, TEST, TRUTH = experiment()
 
 
+@pytest.mark.slow
 def test_three_classes_are_found_without_labels_and_ordinal_ones_come_in_order():
     fit = jh.fit_gp(Y, np.full(len(Y), -1), ordinal=True)
     found = np.asarray(fit.model.filter(TEST).regimes)

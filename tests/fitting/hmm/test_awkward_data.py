@@ -23,6 +23,7 @@ def says(fit, words):
     return any(words in notice for notice in fit.notices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stay", [0.5, 0.8, 0.99])
 @pytest.mark.parametrize("off", [0, 3.3])
 def test_a_meter_is_off_or_on_in_every_row(stay, off):
@@ -57,6 +58,7 @@ def test_stale_prices_give_regimes_of_volatility(decimals):
     assert_allclose(fit.model.log_likelihood(y), fit.log_likelihood, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sensor_that_saturates_at_both_ends_keeps_its_regimes():
     rng = np.random.default_rng(0)
     regimes = flips(rng, 2000, 0.97)
@@ -64,6 +66,7 @@ def test_a_sensor_that_saturates_at_both_ends_keeps_its_regimes():
     assert accuracy(jh.fit_hmm(y), y, regimes) > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [(10, 20, 40), (0, 1, 2), (-0.3, 1e-3, 7)])
 def test_exact_levels_are_the_regimes(levels):
     for regimes in (np.arange(300) % 3, np.where(np.arange(300) == 50, 1, np.arange(300) // 100)):
@@ -73,6 +76,7 @@ def test_exact_levels_are_the_regimes(levels):
         assert_allclose(fit.model.emission.mean, levels, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rounding_bounds_the_noise():
     rng = np.random.default_rng(0)
     y = np.round(1.5 * Z + 0.5 * rng.normal(size=300))

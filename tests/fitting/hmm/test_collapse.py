@@ -65,6 +65,7 @@ def test_spectral_radii_are_seen_through_any_wrapper():
     assert_allclose(spectral_radii(inside), [1.2, 0.5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["student_vector", "hamilton", "poisson", "mixture", "own", "negative_binomial", "movement"],

@@ -53,6 +53,7 @@ def test_estimates_and_criteria_match_statsmodels(plain_fit, peer_fit):
     )
 
 
+@pytest.mark.slow
 def test_plain_and_robust_standard_errors_match_statsmodels(plain_fit, peer_fit):
     errors = plain_fit.standard_errors
     assert_allclose(
@@ -108,6 +109,7 @@ def test_regimes_are_sorted_by_what_separates_them():
     assert accuracy(jh.fit_hmm(y), y) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_no_regime_collapses_onto_scattered_zeros(seed):
     y = two_levels(seed, gap=0, sd=(1, 4))
@@ -139,6 +141,7 @@ def test_no_regime_collapses_onto_an_outlier(size, row):
         assert_allclose(fit.model.emission.sd, jh.fit_hmm(y).model.emission.sd, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_code_for_missing_values_gets_no_regime_but_a_rare_far_regime_does():
     y = two_levels()
     y[::31] = -9999
@@ -154,6 +157,7 @@ def test_a_fill_value_beyond_float32s_squares_is_left_out():
     assert_allclose(jh.fit_hmm(y).model.emission.mean, [0, 3], atol=0.3)
 
 
+@pytest.mark.slow
 def test_whole_numbers_and_booleans_fit():
     rounded, flags = np.round(two_levels()).astype(int), two_levels() > 1.5
     assert accuracy(jh.fit_hmm(rounded), rounded) > 0.97
@@ -166,6 +170,7 @@ def test_data_with_one_regime_or_none_is_said_not_to_support_two():
         jh.fit_hmm(np.full(ROWS, 4.2))
 
 
+@pytest.mark.slow
 def test_dead_duplicated_and_partly_missing_channels_fit_with_a_notice():
     y = np.column_stack([two_levels(), 2 * two_levels(), np.full(ROWS, 7.0), two_levels(1)])
     y[::5, 3] = np.nan
@@ -177,6 +182,7 @@ def test_dead_duplicated_and_partly_missing_channels_fit_with_a_notice():
     assert_allclose(fit.model.log_likelihood(y), fit.log_likelihood, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_pooled_fit_of_a_list_reaches_hmmlearns_maximum(float64):
     parts = [
         np.column_stack([two_levels(seed), two_levels(seed + 9)])[seed * 30 :] for seed in range(3)
@@ -198,6 +204,7 @@ def test_word_labels_name_and_number_the_regimes():
     assert model.smooth(y).to_frame()["regime"][10] == "slump"
 
 
+@pytest.mark.slow
 def test_a_start_keeps_its_numbering_its_zeros_and_what_is_fixed(float64):
     rng, regimes = np.random.default_rng(0), np.arange(ROWS) // 84
     exog = rng.normal(5, 1, (ROWS, 2))
@@ -225,6 +232,7 @@ def test_a_start_keeps_its_numbering_its_zeros_and_what_is_fixed(float64):
     )
 
 
+@pytest.mark.slow
 def test_separate_fits_equal_single_ones_and_a_bad_series_spoils_no_other():
     batch = np.stack([two_levels(seed) for seed in range(3)])[..., None]
     batch[1], batch[2, 9] = np.nan, 1e6
@@ -238,6 +246,7 @@ def test_separate_fits_equal_single_ones_and_a_bad_series_spoils_no_other():
     assert_allclose(fits.model.log_likelihood(batch)[::2], fits.log_likelihood[::2], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_fit_runs_under_jit_in_float32(plain_fit):
     value = jax.jit(lambda y: jh.fit_hmm(y, 2, n_starts=4).log_likelihood)(two_levels())
     assert_allclose(value, plain_fit.log_likelihood, atol=0.01)

@@ -15,6 +15,7 @@ BATCH = (4 * Z + np.random.default_rng(0).normal(size=(7, 300)))[..., None]
 Y = BATCH[0, :, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [lambda a: a, list, lambda a: a[0], lambda a: pd.DataFrame(a[0])])
 def test_arrays_that_are_overwritten_after_the_fit_leave_its_standard_errors(form):
     def fitted(spoil):
@@ -27,6 +28,7 @@ def test_arrays_that_are_overwritten_after_the_fit_leave_its_standard_errors(for
     assert_array_equal(fitted(spoil=True), fitted(spoil=False))
 
 
+@pytest.mark.slow
 def test_rows_that_are_overwritten_after_a_forecast_leave_its_quantiles():
     model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))
     for shape in [(300,), (1, 512, 1), (2, 300, 1)]:
@@ -59,6 +61,7 @@ def test_no_columns_name_hides_a_notice_from_a_bayesian_fit(name):
     assert "constant_channel" in kinds and "outliers" in kinds and "criteria" not in kinds
 
 
+@pytest.mark.slow
 def test_an_explosive_autoregression_is_named_inside_a_product():
     rng, y = np.random.default_rng(0), np.ones(300)
     for t in range(1, 300):

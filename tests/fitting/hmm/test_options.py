@@ -24,6 +24,7 @@ def forward(transition, mean, sd, y):
     return total
 
 
+@pytest.mark.slow
 def test_a_prior_is_imaginary_rows_and_stays(float64):
     y, strength, stickiness = Y[50:130], 3, 20
 
@@ -51,6 +52,7 @@ def test_with_a_prior_spare_regimes_go_unused(seed):
     assert "all but unused" in fit.summary()
 
 
+@pytest.mark.slow
 def test_a_weak_prior_carries_regimes_with_fewer_rows_than_parameters():
     rng = np.random.default_rng(0)
     regimes = np.repeat([0, 1, 2, 0, 1], [30, 30, 6, 30, 30])
@@ -60,6 +62,7 @@ def test_a_weak_prior_carries_regimes_with_fewer_rows_than_parameters():
     assert "a weak prior holds" in fit.summary()
 
 
+@pytest.mark.slow
 def test_ties_hold_across_parameters_and_units_and_count_by_rank(float64):
     rng, regimes = np.random.default_rng(0), np.arange(300) // 25 % 3
     y = np.column_stack([4 * regimes + rng.normal(size=300), 50 + 1.2 * rng.normal(size=300)])
@@ -81,6 +84,7 @@ def test_ties_hold_across_parameters_and_units_and_count_by_rank(float64):
     assert np.isfinite(fit.covariance()).all()
 
 
+@pytest.mark.slow
 def test_max_iter_and_tol_end_a_run_and_the_history_shows_it():
     whole, short = jh.fit_hmm(Y, start=START), jh.fit_hmm(Y, start=START, max_iter=3)
     loose = jh.fit_hmm(Y, start=START, tol=10.0)
@@ -106,6 +110,7 @@ def test_em_steps_alone_climb_most_of_the_way(emission, float64):
     assert_allclose(fit.model.log_likelihood(y, **inputs), fit.log_likelihood, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_more_starts_escape_a_bad_start_and_keep_its_numbering():
     y = 4 * (np.arange(300) // 25 % 3) ** 2 + np.random.default_rng(0).normal(size=300)
     start = jh.HMM(jh.MarkovChain(0.7 * np.eye(3) + 0.1), jh.Gaussian([17, 15, 2], [1, 1, 2]))
@@ -134,6 +139,7 @@ def test_cross_validation_picks_the_true_number_of_regimes(as_list):
     assert_allclose(comparison.held_out[1, 0], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_summary_sets_regimes_side_by_side_and_names_what_it_shows():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"rate": Y, "gap": rng.normal(size=300), "rain": rng.normal(size=300)})

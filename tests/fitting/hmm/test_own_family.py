@@ -23,6 +23,7 @@ def four_regimes(scale=1.0, shift=0.0):
     return truth, np.asarray(truth.sample(jax.random.key(0), 1000)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e3, 1e5), (1e-4, 0)])
 def test_a_density_alone_fits_four_regimes_from_a_template_of_zeros(scale, shift):
     truth, y = four_regimes(scale, shift)
@@ -72,6 +73,7 @@ def test_an_m_step_is_used_and_leads_to_the_same_maximum(float64):
         jh.fit_hmm(y, family=Waiting([1, 1]), switching=["level"])
 
 
+@pytest.mark.slow
 def test_a_subclass_of_a_built_in_family_keeps_its_em_and_may_replace_its_density():
     class Renamed(jh.Gaussian):
         pass
@@ -87,6 +89,7 @@ def test_a_subclass_of_a_built_in_family_keeps_its_em_and_may_replace_its_densit
     assert_allclose(2 * doubled.model.emission.mean, plain.model.emission.mean, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_an_own_family_walks_forward():
     live = jh.walk_forward(two_regimes(), 200, 50, family=Laplace([0, 0], [1, 1]))
     assert np.mean(np.asarray(live.regimes)[200:] == Z[200:]) > 0.9
@@ -108,6 +111,7 @@ class Sticky(jh.Chain):
         return self
 
 
+@pytest.mark.slow
 def test_an_own_chain_reaches_the_maximum_of_the_tied_markov_chain():
     y, stays = two_regimes(), [("chain.transition[0, 0]", "chain.transition[1, 1]")]
     own = jh.fit_hmm(y, start=jh.HMM(Sticky(3.0), jh.Gaussian([0, 3], [1, 1])))

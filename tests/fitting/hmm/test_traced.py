@@ -45,6 +45,7 @@ SAME_TYPE = ["rounded", "rounded to cents", "rounded levels", "off or on", "one 
 SAME_TYPE += ["three outliers", "short episode"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SAME_TYPE)
 def test_it_is_the_plain_fit(kind):
     for seed in range(4):
@@ -125,6 +126,7 @@ def test_a_sweep_of_rounded_series_gives_the_plain_calls_answers():
     assert_allclose(found["value"], plain.log_likelihood, atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_survey_finds_the_same_with_numpy_and_jax_and_what_was_put_in():
     rng = np.random.default_rng(0)
     smooth = rng.normal(size=ROWS)

@@ -140,6 +140,7 @@ def test_ordinal_classes_switch_between_neighbours_only(monkeypatch):
     assert fit.candidates[0].accuracy > 0.75
 
 
+@pytest.mark.slow
 def test_the_gp_is_chosen_where_the_dynamics_are_not_linear():
     keys = jax.random.split(jax.random.key(0), 4)
     world = ajirak.World.draw(keys[0], 6)

@@ -12,6 +12,7 @@ def clean():
     return jh.fit_labelled(TRAINING, LABELS, gp=False).model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CHANGES)
 def test_hard_rows_are_learned_from(case, monkeypatch):
     # Each new blend would compile for seconds, so these are judged on their held-out rows.
@@ -21,11 +22,13 @@ def test_hard_rows_are_learned_from(case, monkeypatch):
     assert max(entry.brier for entry in candidates) < 0.6
 
 
+@pytest.mark.slow
 def test_float64_resolves_a_level_of_1e9(float64):
     model = jh.fit_labelled(TRAINING + 1e9, LABELS, gp=False).model
     assert_mostly_right(model.filter(TEST + 1e9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_sensor_that_fails_after_training_is_left_out(fault):
     assert_mostly_right(clean().filter(FAULTS[fault](TEST)))

@@ -31,6 +31,7 @@ def up_to(row, y, inputs):
     return y[: row + 1], {role: values[: row + 1] for role, values in inputs.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chain", "emission"), PAIRS)
 def test_smoother_and_predictive_terms_match_a_sum_over_paths(chain, emission):
     model, y, inputs = messy_case(chain, emission)

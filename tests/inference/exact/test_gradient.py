@@ -67,6 +67,7 @@ def supervised(model, inputs):
     return jh.metrics.brier_score(truth, filtered) + jh.metrics.brier_score(truth, smoothed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "example",
     [
@@ -124,6 +125,7 @@ def test_the_gradient_in_a_table_of_log_likelihoods_is_the_smoother():
     assert_allclose(jax.grad(model.log_likelihood)(table), model.smooth(table).probs, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [likelihood, supervised])
 def test_float32_gradients_are_finite_with_missing_rows_zeros_and_outliers(loss):
     model, inputs = left_to_right_with_labels()

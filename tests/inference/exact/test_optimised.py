@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = """
 import jax, numpy as np, jaxhmm as jh
 from support.enumeration import sequential
@@ -34,6 +36,7 @@ for regimes, series, rows, zeros, x64 in [
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_kernel_compiles_and_matches_the_textbook_recursion():
     tests = str(Path(__file__).parents[2])
     settings = {"XLA_FLAGS": "", "PYTHONPATH": os.pathsep.join([tests, *sys.path])}

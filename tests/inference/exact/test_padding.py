@@ -62,6 +62,7 @@ def by_recursion(model, y, exog, gaps):
     return jax.nn.logsumexp(jax.lax.scan(step, np.log(0.5) + table[0], later)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", [False, True])
 @pytest.mark.parametrize("lengths", [(37,), (9, 37), (2101,)])
 @pytest.mark.parametrize("verb", ["log_likelihood", "filter"])

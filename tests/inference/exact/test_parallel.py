@@ -24,6 +24,7 @@ def on_both(function):
             yield function()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("regimes", "zeros", "doubled_work"), [(2, True, 0), (5, True, 4000), (9, False, 2**22)]
 )

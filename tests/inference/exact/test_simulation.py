@@ -80,6 +80,7 @@ def test_exact_moments_agree_with_simulated_paths(chain, emission):
     assert_allclose(draws.var(0), forecast.variance, rtol=0.06)
 
 
+@pytest.mark.slow
 def test_ninety_percent_intervals_cover_ninety_percent():
     model = scalar_autoregression()
     y = np.asarray(jax.vmap(lambda key: model.sample(key, 43)[1])(jax.random.split(KEY, 4000)))
@@ -95,6 +96,7 @@ def test_ninety_percent_intervals_cover_ninety_percent():
     assert_allclose(covered.mean((0, 1, 3)), 0.9, atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chain", "emission"), [("covariate", "hamilton"), ("semi_markov", "student_vector")]
 )

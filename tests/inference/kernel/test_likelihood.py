@@ -80,6 +80,7 @@ def tilted(prior, innovation, context, before, after):
     return unit(prior * np.exp(step * (1 - 1 / prior.shape[1])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", [False, True])
 def test_primed_filter_and_smoother_match_a_numpy_transcription(float64, accelerator):
     table = -0.5 * (noisy(runs(3, 230, 9))[:, None] - [0, 1.5, 3]) ** 2
@@ -105,6 +106,7 @@ def test_primed_filter_and_smoother_match_a_numpy_transcription(float64, acceler
     assert_allclose(smoothed.probs, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regimes", [2, 5])
 def test_an_accelerator_leaves_the_same_state_as_a_cpu(regimes, float64):
     tables = np.random.default_rng(regimes).normal(size=(2, 45, regimes))

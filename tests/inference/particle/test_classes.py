@@ -24,6 +24,7 @@ def hazard_by_quadrature(rows, shape, mean):
     return np.sum(mass * rho / (rho + run)) / mass.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "particles"), [("grid", 1), ("gibbs", 4000)])
 def test_hazard_matches_quadrature_along_a_known_path(method, particles):
     process = ClassProcess([1.0, 0.7, 2.0], 2.0, ordinal=True, method=method)

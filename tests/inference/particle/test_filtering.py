@@ -25,6 +25,7 @@ def markov_probability(path):
     return INITIAL[path[0]] * TRANSITION[path[:-1], path[1:]].prod()
 
 
+@pytest.mark.slow
 def test_filter_and_smoother_match_enumeration():
     paths, masses, states = enumerate_paths(Y)
     shares, result = masses / masses.sum(), crowded().smooth(Y)

@@ -32,6 +32,7 @@ def test_the_chain_matches_a_sum_over_all_paths(accelerator):
     assert last == filtered[5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [switching_gp, tempered_blend])
 def test_a_stream_gives_the_filters_novelty_and_it_rises_on_unknown_rows(example):
     model, y = example()

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.particle import signals, small_model
 
@@ -10,6 +11,7 @@ def online_model():
     return small_model(rows=40, waves=2, particles=32).with_options(online=True)
 
 
+@pytest.mark.slow
 def test_stepping_and_resuming_from_a_file_equal_one_pass(tmp_path):
     model, y = online_model(), signals(45)
     y[5], y[11, 0], y[13] = np.nan, np.nan, 1e6

@@ -2,6 +2,7 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from support import particle as linear
 from support.particle import enumerate_paths, signals, small_model
@@ -37,6 +38,7 @@ def test_the_smoothed_state_of_one_class_is_the_kalman_smoothers():
     assert_allclose(model.smooth(y).latent.ravel(), np.linalg.solve(precision, eta), atol=0.02)
 
 
+@pytest.mark.slow
 def test_smoothing_in_segments_equals_one_pass(monkeypatch):
     model, y = small_model(rows=400), signals(200)
     whole = jax.jit(lambda y: model.smooth(y).probs)(y)

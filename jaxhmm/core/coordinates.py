@@ -72,12 +72,6 @@ class Coordinates:
         held = {path: ~mask for path, mask in named.items() if mask.any()}
         return cls(model, Entries(held), paths=held)
 
-    def at(self, model: Any) -> "Coordinates":
-        """The same coordinates, anchored at another model of the same structure."""
-        return Coordinates(
-            model, self.entries, paths=self.items, bounded=self.bounded, scaling=self.scaling
-        )
-
     @functools.cached_property
     def ties(self) -> "Ties | None":
         return Ties(self.anchor, self.entries) if self.entries.tied else None

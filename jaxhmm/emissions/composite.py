@@ -265,6 +265,10 @@ class CompositeEstimator(EmissionEstimator):
             for spread in own.spreads()
         ]
 
+    def entries_of(self, flags: np.ndarray) -> Masks:
+        each = (prefixed(own.entries_of(flags[:, c.channels]), c.prefix) for c, own in self._each())
+        return {path: mask for masks in each for path, mask in masks.items()}
+
     def weak_prior(self, window: Window, weights: Array) -> Array:
         found = [own.weak_prior(*self._rows(child, window, weights)) for child, own in self._each()]
         return self.block._joined(found)

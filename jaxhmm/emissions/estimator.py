@@ -11,11 +11,10 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.core.estimation import Estimator, FitContext, Weighted, weighted_estimate
 from jaxhmm.core.parameters import is_users
-from jaxhmm.core.paths import trainable, with_parameters
+from jaxhmm.core.paths import Masks, trainable, with_parameters
 from jaxhmm.emissions.window import Window, sum_over_rows
 from jaxhmm.inputs.units import Units
 
-NARROW_VARIANCE = 1e-3  # in standard units, of a recursion that clings to a repeated value
 SortKeys = tuple[Array, Array, Array]
 
 
@@ -35,7 +34,7 @@ class Spread(NamedTuple):
 
     channels: np.ndarray
     exact_rows: int = 0  # how many rows a part's own parameters could fit exactly
-    shares: Any = 1.0  # (regimes, parts): of a regime's rows, those that each part has
+    shares: Any = 1.0  # (regimes, parts, channels): of a regime's values, each part's
     variance: Float[Array, "regimes parts channels"] | None = None  # None if nothing is known
     relative: Array | None = None  # on a scale on which parts compare, if `variance` is none such
     is_recursive: bool = False  # whether the variance follows the rows, so that no floor holds it
@@ -86,6 +85,16 @@ class EmissionEstimator(Estimator):
     def spreads(self) -> list[Spread]:
         """Its noise, with each channel in one of them."""
         return [Spread(np.arange(self.block.n_channels))]
+
+    def entries_of(self, flags: Bool[np.ndarray, "regimes channels"]) -> Masks:
+        """The entries that describe the flagged channels of each regime."""
+        found, (regimes, channels) = {}, flags.shape
+        for path, item in trainable(self.block).items():
+            shape = item.value.shape
+            if item.by_regime(regimes) and (channels == 1 or shape[1:2] == (channels,)):
+                own = flags.any(1) if channels == 1 else flags
+                found[path] = np.broadcast_to(own.T, shape[::-1]).T
+        return found
 
     def weak_prior(self, window: Window, weights: Array) -> Float[Array, " channels"]:
         """For each channel whose estimates have run off, the `strength` that holds them; else 0."""

@@ -1,7 +1,7 @@
 """An emission with an atom: one value that has a probability of its own."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.constraints import probability
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
-from jaxhmm.core.parameters import check_shape, parameter
+from jaxhmm.core.parameters import assemble, check_shape, parameter, static
 from jaxhmm.emissions.base import (
     REAL,
     Emission,
@@ -29,7 +29,7 @@ from jaxhmm.emissions.discrete.regression import RegressionEstimator
 from jaxhmm.emissions.estimator import EmissionEstimator, Follows, SortKeys, Spread
 from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.window import FILLER, Window
-from jaxhmm.inputs.series import Names
+from jaxhmm.inputs.series import Names, Rows
 from jaxhmm.inputs.units import Units
 
 # Values this close to an atom are the atom, so that it survives a change of precision or of units.
@@ -41,20 +41,34 @@ class PreparedAtoms(NamedTuple):
 
     inner: Any
     zero: Float[Array, "paths channels"]
-    at: Float[Array, " channels"]
+    at: Float[Array, " channels"] | None  # None for the last value
 
     def split(self, window: Window) -> tuple[Bool[Array, "channels rows"], Window]:
         """Where the atoms are, and the window in which they are missing."""
-        present = jnp.any(self.zero > 0, 0)[:, None]
-        atoms = window.observed & present & _is_near(window.y, self.at[:, None])
-        # The inner density may have no gradient at the atom, even where it is left out.
-        y = jnp.where(atoms, FILLER, window.y)
-        return atoms, window._replace(y=y, observed=window.observed & ~atoms)
+        assert window.gaps is not None
+        gaps, lag_gaps = window.gaps
+        if self.at is None:
+            equal = (window.y == window.lags[0]) & ~lag_gaps[0]
+        else:
+            equal = _is_near(window.y, self.at[:, None])
+        atoms = equal & ~gaps & jnp.any(self.zero > 0, 0)[:, None]
+        rest = window._replace(
+            # The inner density may have no gradient at the atom, even where it is left out.
+            y=jnp.where(atoms, FILLER, window.y),
+            observed=window.observed & ~atoms,
+            gaps=(gaps | atoms, lag_gaps),
+            complete=None if window.complete is None else window.complete & ~atoms.any(0),
+        )
+        return window.observed & atoms, rest
+
+    def log_choices(self, atoms: Array, window: Window) -> Float[Array, "regimes rows"]:
+        """The log-probability that just these values are atoms."""
+        zero = self.zero[..., None]
+        return sum_observed(jnp.where(atoms, safe_log(zero), safe_log(1 - zero)), window)
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        (atoms, rest), zero = self.split(window), self.zero[..., None]
-        which = jnp.where(atoms, safe_log(zero), safe_log(1 - zero))
-        return sum_observed(which, window) + self.inner.log_table(rest)
+        atoms, rest = self.split(window)
+        return self.log_choices(atoms, window) + self.inner.log_table(rest)
 
 
 class _Overlapping(NamedTuple):
@@ -69,12 +83,16 @@ class _Overlapping(NamedTuple):
 class ZeroInflated(Composite):
     """Each channel is exactly 0 with probability `zero`, and otherwise follows `emission`.
 
-    A count can also be 0 by itself, so its zeros have probability zero + (1 - zero) P(0).
+    A count can also be 0 by itself, so its zeros have probability zero + (1 - zero) P(0). An
+    emission with a state, such as `Garch`, crosses an atom as it does a missing value.
 
     Args:
         emission: The distribution of the other values.
-        zero: (K,), or (K, D) for D channels. A channel with 0 in every regime has no atom.
+        zero: (K,); (K, D) for D channels; or (1, D) if it is the same in all regimes. A channel
+            with 0 in every regime has no atom.
         at: (D,), the atom's value on each channel, if it is not 0: a sensor's ceiling, say.
+        repeats: Whether the atom is each channel's last value instead, as in a series that was
+            filled forwards. `emission` must be continuous, and have lags.
 
     Examples:
         >>> import jaxhmm as jh
@@ -85,17 +103,25 @@ class ZeroInflated(Composite):
     emission: Any
     zero: Any = parameter(probability)
     at: Any = parameter(trainable=False, default=None)
+    repeats: bool = static(default=False)
+
+    def __new__(cls, emission: Any = None, *_: Any, **__: Any) -> Self:
+        return super().__new__(_kind_for(emission) if cls is ZeroInflated else cls)
 
     def __check_init__(self) -> None:
         if not isinstance(self.emission, Emission) or self.emission.reads_log_table:
             raise ValueError("`emission` must be one that emits values, such as Gamma(mean, sd).")
-        if isinstance(self.emission, RecursiveEmission):
+        if isinstance(self.emission, RecursiveEmission) and (
+            self._overlaps or not isinstance(self, RecursiveEmission)
+        ):
             raise ValueError(
-                f"{type(self.emission).__name__} has a state that follows the whole series, "
-                "so it cannot be inflated."
+                f"{type(self.emission).__name__} has a state that follows the whole series, so "
+                "only `ZeroInflated` itself can wrap it, and only if its values are continuous."
             )
+        if self.repeats and (self.at is not None or self._overlaps or not self.order):
+            raise ValueError("`repeats` needs a continuous emission with lags, and no `at`.")
         regimes, channels = self.n_regimes, self.n_channels
-        shapes = [(regimes,)] * (channels == 1) + [(regimes, channels)]
+        shapes = [(regimes,)] * (channels == 1) + [(regimes, channels), (1, channels)]
         check_shape("zero", self.zero, "a probability for each regime and channel", *shapes)
         check_shape("at", self.at, "one value for each channel", (channels,))
         discrete = np.array([support.discrete for support in self.emission.support])
@@ -120,12 +146,21 @@ class ZeroInflated(Composite):
         return per_channel(self.zero, self.n_regimes, self.n_channels)
 
     @property
+    def _is_common(self) -> bool:
+        """Whether several regimes have one `zero`."""
+        return len(self.zero) < self.n_regimes
+
+    @property
     def _by_path(self) -> Float[Array, "paths channels"]:
         return jnp.repeat(self._zero, self.n_regimes**self.memory, 0)
 
     @property
     def _at(self) -> Float[Array, " channels"]:
         return jnp.broadcast_to(0.0 if self.at is None else self.at, self.n_channels)
+
+    def _place(self, lags: Array) -> Float[Array, " channels"]:
+        """The atom of a row."""
+        return lags[0] if self.repeats else self._at
 
     @property
     def _atoms(self) -> Any:
@@ -142,12 +177,14 @@ class ZeroInflated(Composite):
             words = f"{inner.words} or " + ("its atom" if is_traced(at) else f"{at:g}")
             return Support(words, lambda y: inner.contains(y) | _is_near(y, at), inner.discrete)
 
+        if self.repeats:
+            return self.emission.support
         return tuple(map(with_atom, self.emission.support, self._atoms))
 
     @property
     def traits(self) -> Traits:
         inner, xp = super().traits, jnp if is_traced(self.zero) else np
-        has_atom = xp.asarray(self.zero).reshape(self.n_regimes, -1).any(0)
+        has_atom = xp.asarray(self.zero).reshape(-1, self.n_channels).any(0)
         return inner._replace(can_collapse=inner.can_collapse & ~has_atom)
 
     @property
@@ -155,8 +192,11 @@ class ZeroInflated(Composite):
         """Whether the inner emission can also give the atom's value."""
         return all(support.discrete for support in self.emission.support)
 
+    def _beside(self, inner: Any = None) -> PreparedAtoms:
+        return PreparedAtoms(inner, self._by_path, None if self.repeats else self._at)
+
     def _split(self, window: Window) -> tuple[Bool[Array, "channels rows"], Window]:
-        return PreparedAtoms(None, self._zero, self._at).split(window)
+        return self._beside().split(window)
 
     def _sources(self, window: Window) -> Float[Array, "2 regimes channels rows"]:
         """The log-probability of each discrete value as the atom, and as the inner emission's."""
@@ -168,32 +208,34 @@ class ZeroInflated(Composite):
     def _scorer(self) -> Any:
         if self._overlaps:
             return _Overlapping(self)
-        return PreparedAtoms(self.emission.prepared(), self._by_path, self._at)
+        return self._beside(self.emission.prepared())
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         atom_key, key = jax.random.split(key)
         atoms = jax.random.bernoulli(atom_key, self._by_path[regime])
-        return jnp.where(atoms, self._at, self.emission.sample(key, regime, lags, exog))
+        return jnp.where(atoms, self._place(lags), self.emission.sample(key, regime, lags, exog))
 
     def _mixed(self, atom: Array, inner: Array) -> Array:
         return self._by_path * atom + (1 - self._by_path) * inner.reshape(self._by_path.shape)
 
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        return self._mixed(y >= self._at, self.emission.cdf(y, lags, exog))
+        return self._mixed(y >= self._place(lags), self.emission.cdf(y, lags, exog))
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         below, above = self.emission.tails(y, lags, exog)
-        passed = jnp.where(_is_near(y, self._at), 0.5, y > self._at)
+        at = self._place(lags)
+        passed = jnp.where(y == at if self.repeats else _is_near(y, at), 0.5, y > at)
         return self._mixed(passed, below), self._mixed(1 - passed, above)
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array | None:
-        inner = self.emission.shortfall(y, lags, exog)
-        return None if inner is None else self._mixed(jnp.maximum(y - self._at, 0), inner)
+        if (inner := self.emission.shortfall(y, lags, exog)) is None:
+            return None
+        return self._mixed(jnp.maximum(y - self._place(lags), 0), inner)
 
     def moments(self, lags: Array, exog: Array) -> tuple[Array, Array] | None:
         if (inner := self.emission.moments(lags, exog)) is None:
             return None
-        pairs = (self._by_path, 1 - self._by_path), (self._at, inner[0]), (0.0, inner[1])
+        pairs = (self._by_path, 1 - self._by_path), (self._place(lags), inner[0]), (0.0, inner[1])
         probs, mean, variance = (jnp.stack(jnp.broadcast_arrays(*pair), 1) for pair in pairs)
         return mixed_moments(probs, mean, variance, circular_channels(self))
 
@@ -204,7 +246,47 @@ class ZeroInflated(Composite):
         yield from super().summary_lines(names)
         for channel, at in enumerate(self._atoms):
             name = f"{column_name(names.columns, 'channel', channel)} is " * (self.n_channels > 1)
-            yield SummaryLine(f"P({name}exactly {at:g})", "zero", (channel,)[: self.zero.ndim - 1])
+            event = "unchanged" if self.repeats else f"exactly {at:g}"
+            entry = (0, channel) if self._is_common else (channel,)[: self.zero.ndim - 1]
+            yield SummaryLine(f"P({name}{event})", "zero", entry)
+
+
+class RecursiveZeroInflated(ZeroInflated, RecursiveEmission):
+    """What `ZeroInflated` makes of an emission with a state, to which an atom is a gap."""
+
+    @property
+    def conditions_on_first_row(self) -> bool:  # type: ignore[override]
+        return self.emission.conditions_on_first_row
+
+    def initial_state(self) -> Array:
+        return self.emission.initial_state()
+
+    def next_state(self, state: Array, y: Array, exog: Array) -> Array:
+        return self._after(state, Rows(y, exog))
+
+    def given(self, state: Array) -> Emission:
+        return inflated(self.emission.given(state), self.zero, self.at, self.repeats)
+
+    def _advanced(self, state: Array, row: Window) -> Array:
+        rest = self._split(jax.tree.map(lambda array: array[..., None], row))[1]
+        return self.emission._advanced(state, jax.tree.map(lambda array: array[..., 0], rest))
+
+    def _states(self, first: Array, window: Window) -> Array:
+        return self.emission._states(first, self._split(window)[1])
+
+    def _table_given(self, states: Array, window: Window) -> Float[Array, "regimes rows"]:
+        atoms, rest = self._split(window)
+        return self._beside().log_choices(atoms, window) + self.emission._table_given(states, rest)
+
+
+def _kind_for(emission: Any) -> Any:
+    return RecursiveZeroInflated if isinstance(emission, RecursiveEmission) else ZeroInflated
+
+
+def inflated(emission: Emission, zero: Any, at: Any, repeats: bool) -> ZeroInflated:
+    """With no checks, so that the arrays may be a batch."""
+    fields = {"emission": emission, "zero": zero, "at": at, "repeats": repeats}
+    return assemble(_kind_for(emission), fields)
 
 
 class _AtomEstimator(CompositeEstimator):
@@ -216,18 +298,27 @@ class _AtomEstimator(CompositeEstimator):
     def _window(self, child: Child, whole: Window) -> Window:
         return self.block._split(whole)[1]
 
+    @property
+    def _zero(self) -> Float[Array, "regimes channels"]:
+        """With one row, if the regimes have one `zero`."""
+        return self.block.zero.reshape(-1, self.block.n_channels)
+
+    def _like_zero(self, counts: Float[Array, "2 regimes channels"]) -> Array:
+        return counts.sum(1, keepdims=True) if self.block._is_common else counts
+
     def _counts(self, window: Window, weights: Array) -> Float[Array, "2 regimes channels"]:
         atoms, rest = self.block._split(window)
         each = weights.reshape(self.block.n_regimes, -1, weights.shape[-1]).sum(1)
-        return jnp.stack([matmul(each, a.T.astype(each.dtype)) for a in (atoms, rest.observed)])
+        counts = [matmul(each, flags.T.astype(each.dtype)) for flags in (atoms, rest.observed)]
+        return self._like_zero(jnp.stack(counts))
 
     def _estimated(self, counts: Array) -> Array:
         atoms, others = (self.context.pooled("zero", each) for each in counts)
-        share = (atoms + 1e-10 * self.block._zero) / (atoms + others + 1e-10)
+        share = (atoms + 1e-10 * self._zero) / (atoms + others + 1e-10)
         return share.reshape(self.block.zero.shape)
 
     def _log_counts(self, counts: Array) -> Array:
-        shares = jnp.stack([self.block._zero, 1 - self.block._zero])
+        shares = jnp.stack([self._zero, 1 - self._zero])
         return jnp.sum(counts * jnp.where(counts > 0, safe_log(shares), 0))
 
     def _started(self, block: Any, counts: Array) -> Any:
@@ -252,7 +343,7 @@ class _AtomEstimator(CompositeEstimator):
         return super().maximise(statistics).replace(zero=self._estimated(statistics["zero"]))
 
     def precondition(self, statistics: dict[str, Any], gradient: Free) -> Free:
-        (atoms, others), zero = statistics["zero"], self.block._zero
+        (atoms, others), zero = statistics["zero"], self._zero
         rows = atoms + others + 1e-10
         information = (rows * zero * (1 - zero) + atoms * others / rows) / 2 + 1e-8
         own = gradient["zero"] / information.reshape(self.block.zero.shape)
@@ -262,26 +353,28 @@ class _AtomEstimator(CompositeEstimator):
         def count(window: Window, weights: Array) -> Array:
             return jnp.moveaxis(self._counts(window, weights), 0, -1)
 
+        if self.block._is_common:
+            return None
         own = DirichletShares.counting(self.block, self.context, "zero", count)
         parts: list = [(each, lambda *rows: rows) for each in (own, super().conjugate())]
         return IndependentParts.joining(self.block, parts, lambda a, b: b.replace(zero=a.zero))
 
     def spreads(self) -> list[Spread]:
-        rest = (1 - self.block._zero).max(1, keepdims=True)
-        return [spread._replace(shares=spread.shares * rest) for spread in super().spreads()]
+        rest = 1 - self.block._zero[:, None]
+        return [a._replace(shares=a.shares * rest[..., a.channels]) for a in super().spreads()]
 
     def follows(self) -> tuple[np.ndarray, int]:
         y, exog = super().follows()
         # Centring would round an atom differently from the rows that are on it.
-        return np.minimum(y, Follows.SCALE), exog
+        return y if self.block.repeats else np.minimum(y, Follows.SCALE), exog
 
     def rescaled(self, y: Units, exog: Units) -> Any:
         at = self.block.at
         return super().rescaled(y, exog).replace(at=None if at is None else y.of(at))
 
     def sort_keys(self) -> SortKeys | None:
-        if (inner := super().sort_keys()) is None:
-            return None
+        if (inner := super().sort_keys()) is None or self.block.repeats:
+            return inner
         # A regime that is seldom anywhere else is at the atom. The others' order ignores it.
         off, at = self.block._zero[:, 0] > 0.9, self.block._at[0]
         level, mean, variance = inner
@@ -319,7 +412,8 @@ class _OverlapEstimator(_AtomEstimator):
     def statistics(self, data: Window, weights: Array) -> dict[str, Any]:
         whole, inner = self._priors()
         shared = self._shared(*whole.with_prior(data, weights))
-        return inner.statistics(data, self._inner_weights(shared)) | {"zero": shared.sum(-1)}
+        counts = self._like_zero(shared.sum(-1))
+        return inner.statistics(data, self._inner_weights(shared)) | {"zero": counts}
 
     def log_prior(self, data: Window) -> Array:
         whole, inner = self._priors()

@@ -20,6 +20,7 @@ from jaxhmm.core.estimation import (
     shares,
 )
 from jaxhmm.core.parameters import assemble, check_shape, parameter
+from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import Blueprint, Emission, Traits
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
@@ -191,7 +192,11 @@ class _MixtureEstimator(EmissionEstimator):
     def spreads(self) -> list[Spread]:
         [each] = self._components.spreads()
         variance = self.block._by_regime(each.variance)  # type: ignore[arg-type]
-        return [each._replace(shares=self.block.weights, variance=variance)]
+        return [each._replace(shares=self.block.weights[..., None], variance=variance)]
+
+    def entries_of(self, flags: np.ndarray) -> Masks:
+        each = np.repeat(flags, self.block.weights.shape[1], 0)
+        return self._nested(self._components.entries_of(each))
 
     def follows(self) -> tuple[np.ndarray, int]:
         return self._components.follows()

@@ -15,7 +15,7 @@ from jaxhmm.backend.numerics import float_dtype, is_traced, to_float_array, wide
 from jaxhmm.core.coordinates import Coordinates
 from jaxhmm.core.estimation import entry_name
 from jaxhmm.core.parameters import assemble
-from jaxhmm.core.paths import parameters_of, with_parameters
+from jaxhmm.core.paths import Masks, parameters_of, with_parameters
 from jaxhmm.core.results import Fit
 from jaxhmm.fitting import blocks, summary
 from jaxhmm.fitting.rows import FitRows
@@ -161,12 +161,19 @@ class ModelFit(Fit):
         """With NaN on a boundary, and 0 where an entry is held."""
         coordinates, occupancy = self._coordinates, np.asarray(self.occupancy)
         model, held = coordinates.anchor, coordinates.flat(coordinates.entries.held, np)
+        shared = coordinates.entries.shared
         edge = coordinates.flat(blocks.on_boundary(model, occupancy), np) & ~held
         with widest_floats():
             found = uncertainty(schedule.instance_of(self.job()), self._independent & ~edge, robust)
         edge |= found.at_bound
-        covariance = np.where(edge | edge[:, None], np.nan, found.covariance)
-        return Uncertainty(np.where(held | held[:, None], 0, covariance), edge)
+        unseen = coordinates.flat(self._unidentified(), np) & ~coordinates.flat(shared, np)
+        unknown = edge | unseen
+        covariance = np.where(unknown | unknown[:, None], np.nan, found.covariance)
+        return Uncertainty(np.where(held | held[:, None], 0, covariance), edge & ~unseen)
+
+    def _unidentified(self) -> Masks:
+        """The entries that only the prior determines."""
+        return {}
 
     @functools.cached_property
     def _plain(self) -> Uncertainty:

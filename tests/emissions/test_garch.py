@@ -175,9 +175,20 @@ def test_no_free_numbers_make_a_model_that_is_not_stationary():
     assert np.all(emission.persistence < 1) and np.all(emission.alpha + emission.gamma >= 0)
 
 
+def test_an_atom_is_a_gap_to_the_variance(tmp_path):
+    y = np.where(np.arange(len(Y)) % 4 == 0, 0, Y)
+    model = jh.HMM(jh.MarkovChain(TRANSITION), jh.ZeroInflated(jh.Garch(**VALUES), [[0.3]]))
+    choices = np.where(np.isnan(y), 0, np.log(np.where(y == 0, 0.3, 0.7)))
+    terms = plain_filter(np.where(y == 0, np.nan, y))[0] + choices * (np.arange(len(y)) > 0)
+    first = model.filter(y[:9])
+    jh.save(tmp_path / "model", model)
+    rest = jh.load(tmp_path / "model").filter(y[9:], state=first.state)
+    assert_allclose(np.append(first.log_predictive, rest.log_predictive), terms, atol=1e-8)
+
+
 def test_a_state_is_refused_where_nothing_would_carry_it():
     with pytest.raises(ValueError, match="state"):
-        emission = jh.ZeroInflated(jh.Garch(**VALUES), [0.1, 0.1])
+        emission = jh.Product([jh.ZeroInflated(jh.Garch(**VALUES), [0.1, 0.1])])
         jh.HMM(jh.MarkovChain(TRANSITION), emission).filter(Y)
 
 

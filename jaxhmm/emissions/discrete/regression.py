@@ -355,6 +355,9 @@ class RegressionEstimator(EmissionEstimator):
             rows = context.pooled(block._level, jnp.broadcast_to(sums.rows, block._shape))
             rare = rows * self._variances(block._levels) < FEWEST_EVENTS
             off = (rare[..., None] & self._possible & ~self._mask(context.is_held)).any()
+            if block.n_channels == 1:  # where each value is a regime, no later row is impossible
+                has_regime = (jnp.ptp(block._levels, 0) > 0.5) | ~self._possible.any((0, 3))
+                off &= ~(rare.all() & has_regime.all())
         else:
             off = self._is_separated(window, weights, sums)
         # All channels are held alike, or the next search would find another that runs off.

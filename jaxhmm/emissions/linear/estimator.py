@@ -193,6 +193,16 @@ class LinearEstimator(EmissionEstimator):
         variance = block.own_form().noise.conditional_scales()[:, None] ** 2
         return [Spread(np.arange(block.n_channels), own * self._exact_rows, variance=variance)]
 
+    def entries_of(self, flags: np.ndarray) -> Masks:
+        found, ar = super().entries_of(flags), self.block._field("ar")
+        found.pop("ar", None)
+        if ar is not None and (ar.ndim == 4 or self.block.n_channels == 1):
+            own = flags[:, None, :, None] if ar.ndim == 4 else flags
+            found["ar"] = np.broadcast_to(own, ar.shape)
+        if "cov" in found:
+            found["cov"] = found["cov"] | found["cov"].mT
+        return found
+
     def follows(self) -> tuple[np.ndarray, int]:
         block = self.block
         if not (self._is_regression or block.n_channels == 1):

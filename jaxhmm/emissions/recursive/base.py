@@ -23,7 +23,7 @@ class RecursiveEmission(Emission):
 
     The state is one array. It follows the rows and not the regimes, so inference stays exact: give
     each regime its own entries, and run them all the time. Streams, saved states, samples and
-    forecasts carry it. It goes with `HMM`, and cannot be part of another emission.
+    forecasts carry it. It goes with `HMM`, and only `ZeroInflated` can wrap it.
 
     Examples:
         >>> class Smoothed(jh.RecursiveEmission):

@@ -24,7 +24,6 @@ from jaxhmm.emissions.base import (
     sum_observed,
 )
 from jaxhmm.emissions.estimator import (
-    NARROW_VARIANCE,
     EmissionEstimator,
     Follows,
     SortKeys,
@@ -246,8 +245,7 @@ class Garch(RecursiveEmission):
             linear=False,
             # A wild value enters the variance of the rows after it, whatever the noise is.
             light_tails=np.ones(self.n_channels, bool),
-            # The weak prior holds a regime off repeated values.
-            can_collapse=np.zeros(self.n_channels, bool),
+            can_collapse=np.ones(self.n_channels, bool),
             covariances={},
             options={"family": family, "volatility": "garch" if self.gamma is None else "gjr"},
         )
@@ -405,10 +403,7 @@ class _GarchEstimator(EmissionEstimator):
         for name, (lower, upper) in self.bounds().items():
             reached = (free[name] < lower + 1e-6) | (free[name] > upper - 1e-6)
             edge |= per_channel(reached & ~self.context.is_held(name, reached), *edge.shape)
-        # Under heavy tails, as many other rows are needed to keep a regime off a repeated value.
-        narrow = self._typical_square() < NARROW_VARIANCE
-        repeats = jnp.sum(narrow * weights.sum(1, keepdims=True), 0)
-        return jnp.where(edge.any(0), jnp.maximum(WEAK_STRENGTH, repeats), 0)
+        return WEAK_STRENGTH * edge.any(0)
 
     def follows(self) -> tuple[np.ndarray, int]:
         block = self.block

@@ -30,9 +30,10 @@ from jaxhmm.fitting.prior import Prior
 FEWEST_LANES = 4
 # With room for more regimes a step is several times slower, so that waits until few are spare.
 QUICK_ROOM, SPARE = 14, 2
-ROUND, MOST_ROUNDS, PATIENCE = 6, 300, 8  # steps; rounds; rounds with no gain, beside the regimes'
+ROUND, MOST_ROUNDS, PATIENCE = 6, 300, 10  # steps; rounds; fruitless rounds, beside the regimes'
 PRICE = 2.0  # of a regime, in nats, for its share at the top of the hierarchy
 DECISIVE = 30.0  # nats, by which a small regime must explain its rows better than the large ones
+OFTEN = 0.2  # of a regime's rows
 THINNING = 5
 # After so many steps, the count stops once one number of regimes has this share of them.
 FEWEST_STEPS, SETTLED = 200, 0.95
@@ -82,6 +83,8 @@ def _proposed(target: Target, state: Sweep, draws: Float[Array, "lanes draws"]) 
 
     def one(draws: Array) -> Array:
         (kind, where, size), draws = draws[:3], draws[3:]
+        by_neighbours = kind < 0.3
+        draws = jnp.where(by_neighbours, initialise.splitting_by_level(draws), draws)
         points = initialise.points_of(features, usable, draws)
         regrouped = initialise.regrouped(weights, points, draws, rows == 0).argmax(0)
         reach = FEWEST_ROWS * (1 + rows.max() / (4 * FEWEST_ROWS)) ** size
@@ -92,9 +95,30 @@ def _proposed(target: Target, state: Sweep, draws: Float[Array, "lanes draws"]) 
         heir = jnp.where(kept[:, None], table, -jnp.inf).argmax(0)
         shared_out = jnp.where(state.path == dropped, heir, state.path)
         path = jnp.where(kind < 0.6, regrouped, jnp.where(kind < 0.8, born, shared_out))
+        path = jnp.where(kind < 0.1, state.path, path)
+
+        def split(_: int, path: Array) -> Array:
+            return _split_by(jnp.roll(path, jnp.where(where < 0.5, 1, -1)), path, usable, len(rows))
+
+        path = jax.lax.fori_loop(0, by_neighbours * (1 + 3 * size).astype(int), split, path)
         return jnp.where(usable, path, NO_REGIME).astype(jnp.int32)
 
     return jax.vmap(one)(draws)
+
+
+def _split_by(neighbours: Array, path: Array, usable: Array, regimes: int) -> Array:
+    """`path`, in which a regime's rows get a new one for each regime that is often beside them.
+
+    Regimes can emit the same values and differ only in what comes before or after.
+    """
+    pairs = jnp.where(usable & (neighbours >= 0), path * regimes + neighbours, regimes**2)
+    counts = jnp.zeros(regimes**2, jnp.int32).at[pairs].add(1, mode="drop").reshape(regimes, -1)
+    rows = counts.sum(1, keepdims=True)
+    stays = np.arange(regimes) == counts.argmax(1, keepdims=True)
+    leaves = (~stays & (counts >= FEWEST_ROWS) & (counts > OFTEN * rows)).ravel()
+    free = jnp.flatnonzero(rows == 0, size=regimes**2, fill_value=NO_REGIME)
+    new = jnp.append(jnp.where(leaves, free[leaves.cumsum() - 1], NO_REGIME), NO_REGIME)[pairs]
+    return jnp.where(new == NO_REGIME, path, new)
 
 
 class Count(NamedTuple):

@@ -2,6 +2,7 @@
 
 It may be a regime of its own, such as a meter that is off, or it may occur in every regime, such
 as a stale price. The second needs another type of emission, with a probability for the value.
+The value may be a fixed one or, in a model with lags, the last row's.
 """
 
 import math
@@ -12,10 +13,10 @@ import numpy as np
 
 from jaxhmm.backend.numerics import if_any, is_tracing, namespace, where_flagged
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.parameters import assemble
-from jaxhmm.emissions.inflated import ZeroInflated
+from jaxhmm.emissions.inflated import inflated
 from jaxhmm.fitting.hmm.remedies import outranks
-from jaxhmm.fitting.hmm.repeats import MOST_ATOMS
+from jaxhmm.fitting.hmm.repeats import LAST_VALUE
+from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.search import schedule
 from jaxhmm.fitting.specification import Job, Outcome
 
@@ -27,12 +28,12 @@ def with_atoms(job: Job, plain: Outcome, forced: bool) -> tuple[Job, Outcome, np
     """On the host: the job and the outcome in the better reading, and the fits that have atoms."""
     if not (tried := _in_doubt(job, plain, forced)).any():
         return job, plain, tried
-    inflated = Inflated(job, tried)
-    rival = schedule.solve(inflated.job, tried)
-    if not (wins := tried if forced else inflated.wins(plain, rival)).any():
+    wrapped = Inflated(job, tried)
+    rival = schedule.solve(wrapped.job, tried)
+    if not (wins := tried if forced else wrapped.wins(plain, rival)).any():
         return job, plain, wins
-    embedded = plain._replace(arrays=inflated.arrays(plain.arrays, np.zeros_like(tried)))
-    job = inflated.job._replace(arrays=inflated.arrays(job.arrays, wins))
+    embedded = plain._replace(arrays=wrapped.arrays(plain.arrays, np.zeros_like(tried)))
+    job = wrapped.job._replace(arrays=wrapped.arrays(job.arrays, wins))
     return job, where_flagged(wins, rival, embedded), wins
 
 
@@ -41,8 +42,8 @@ def needs_atoms(job: Job, plain: Outcome) -> Any:
     tried = _in_doubt(job, plain, False)
 
     def compared() -> Any:
-        inflated = Inflated(job, tried)
-        return inflated.wins(plain, schedule.solve(inflated.job, tried))
+        wrapped = Inflated(job, tried)
+        return wrapped.wins(plain, schedule.solve(wrapped.job, tried))
 
     return if_any(tried, compared, lambda: tried)
 
@@ -60,27 +61,34 @@ class Inflated:
         self.inner, self.tried = job.spec.plan, tried
         self.shares = job.repeats.shares * tried[:, None, None]
         self.atoms = job.repeats.atoms * (self.shares > 0)
-        self.depth = MOST_ATOMS if is_tracing() else int(self.shares.any((0, 1)).sum())
+        self.places: Any = range(LAST_VALUE + (self.inner.sizes.order > 0))
+        if not is_tracing():
+            self.places = np.flatnonzero(self.shares.any((0, 1))).tolist()
         model = self._wrapped(job.arrays, tried)
         self.plan = Plan(jax.tree.map(lambda array: array[0], model))
         self.job = job.changed(
             plan=self.plan,
-            restrictions=job.spec.restrictions.nested(self.depth),
+            restrictions=job.spec.restrictions.nested(len(self.places)),
             whole_rows=False,
             has_atoms=True,
         )._replace(arrays=self.plan.arrays_of(model))
 
     def _wrapped(self, arrays: list, fits: Any) -> Any:
         model, zero = self.inner.model(arrays), self.shares * fits[:, None, None]
-        for depth in reversed(range(self.depth)):
-            each = namespace().repeat(zero[:, None, :, depth], self.inner.sizes.regimes, 1)
-            at = self.atoms[..., depth]
-            fields = {
-                "emission": model.emission,
-                "zero": each[..., 0] if each.shape[2] == 1 else each,
-                "at": at if is_tracing() or at.any() else None,
-            }
-            model = model.replace(emission=assemble(ZeroInflated, fields))
+        for place in reversed(self.places):
+            # One probability for all regimes, or they would learn the calendar that was filled.
+            regimes = 1 if place == LAST_VALUE else self.inner.sizes.regimes
+            each, at = (
+                namespace().repeat(zero[:, None, :, place], regimes, 1),
+                self.atoms[..., place],
+            )
+            if place == LAST_VALUE:
+                emission = inflated(model.emission, each, None, repeats=True)
+            else:
+                each = each[..., 0] if each.shape[2] == 1 else each
+                at = at if is_tracing() or at.any() else None
+                emission = inflated(model.emission, each, at, repeats=False)
+            model = model.replace(emission=emission)
         return model
 
     def arrays(self, arrays: list, fits: Any) -> list:
@@ -92,12 +100,19 @@ class Inflated:
         xp, findings = namespace(), plain.findings
         # An atom's probability is a density times the narrowest width that a regime can have.
         on_atoms = plain.n_values * self.shares.sum(2)
-        as_mass = plain.log_likelihood + xp.sum(on_atoms * xp.log(math.tau * findings.floor), 1) / 2
+        width = xp.maximum(math.tau * findings.floor, self.job.given.resolution**2)
+        as_mass = plain.log_likelihood + xp.sum(on_atoms * xp.log(width), 1) / 2
         spared = 2 * findings.constant.sum((1, 2))  # a constant regime has nothing to estimate
         price = xp.log(xp.maximum(plain.n_rows, 2)) / 2
         gain = rival.log_likelihood - as_mass - price * (rival.n_params - plain.n_params + spared)
+        memory = findings.memory
+        if LAST_VALUE in self.places:
+            # A regime of unchanged rows gets no credit for knowing when they come.
+            unchanged = (self.shares[..., LAST_VALUE] > 0) & findings.constant.any(1)
+            pattern = _pattern_of_repeats(self.job.rows, unchanged)
+            gain, memory = gain + pattern, xp.maximum(memory - pattern, 0)
         # Regimes that only bend a density to the data's shape explain nothing about time.
-        is_new = ~findings.in_runs | (rival.findings.memory >= findings.memory + CHANCE)
+        is_new = ~findings.in_runs | (rival.findings.memory >= memory + CHANCE)
         regular = self.tried & (gain > 0) & ~findings.constant.any((1, 2))
         if is_tracing() or regular.any():
             # No regime sits on an atom, so ask only whether the atoms distort the estimates.
@@ -108,3 +123,23 @@ class Inflated:
                 regular, ~(rival.log_likelihood - kept < price * rival.n_params), is_new
             )
         return self.tried & outranks(rival, plain, (gain > 0) & is_new)
+
+
+def _pattern_of_repeats(rows: FitRows, channels: Any) -> Any:
+    """The log-likelihood that a Markov chain of rows with a repeat gains on independent repeats.
+
+    `channels` marks the ones of each fit that count.
+    """
+    xp, found = namespace(), []
+
+    def log_likelihood(flags: Any, counted: Any) -> Any:
+        counts = xp.stack([xp.sum(flags & counted, 1), xp.sum(~flags & counted, 1)])
+        return xp.sum(counts * xp.log(xp.maximum(counts, 1) / xp.maximum(counts.sum(0), 1)), 0)
+
+    for y, marked in zip(rows.flat(xp=xp), rows.by_part(channels), strict=True):
+        seen = ~xp.isnan(y[:, 1:] + y[:, :-1]) & marked[:, None]
+        repeats = seen & (y[:, 1:] == y[:, :-1])
+        before, now, counted = repeats.any(2)[:, :-1], repeats.any(2)[:, 1:], seen.any(2)[:, 1:]
+        chained = log_likelihood(now, counted & before) + log_likelihood(now, counted & ~before)
+        found.append(chained - log_likelihood(repeats, seen).sum(1))
+    return rows.by_fit(found)

@@ -17,7 +17,7 @@ from jaxhmm.core.estimation import FitContext
 from jaxhmm.core.paths import parameters_of
 from jaxhmm.core.validity import blocks
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.estimator import NARROW_VARIANCE, Spread, has_too_few
+from jaxhmm.emissions.estimator import Spread, has_too_few
 from jaxhmm.inputs.messages import Message, Option
 from jaxhmm.inputs.units import typical_size
 
@@ -25,6 +25,8 @@ from jaxhmm.inputs.units import typical_size
 QUIETEST = 1e-4
 DEAD_VARIANCE = 1e-6  # of a channel that never varies
 DEPENDENT_VARIANCE = 1e-3  # of a channel, given others of which it is a combination
+NARROW_VARIANCE = 1e-3  # of a recursion that clings to a repeated value
+FEWEST_REPEATS = 5  # fewer equal values may be a coincidence
 NARROWER = 20  # times the usual scale, which makes a handful of rows suspect
 HANDFUL = 6  # times the rows that could be fitted exactly
 
@@ -35,28 +37,38 @@ class Collapse(NamedTuple):
     thin: Bool[Array, " regimes"]  # it has too few rows for its parameters
     narrow: Bool[Array, " regimes"]  # it has a handful that lie far closer together than others'
     constant: Bool[Array, "regimes channels"]  # its noise is on the floor
+    scarce: Bool[Array, "regimes channels"]  # it has the rows, but too few of them have this value
 
 
 def collapse(
-    emission: Emission, occupancy: Float[Array, " regimes"], context: FitContext
+    emission: Emission,
+    occupancy: Float[Array, " regimes"],
+    n_values: Float[Array, "regimes channels"],
+    context: FitContext,
 ) -> Collapse:
-    """Which regimes have collapsed, given their expected numbers of rows."""
+    """Which regimes have collapsed, given their expected numbers of rows and of values."""
     thin, narrow = has_too_few(occupancy, 1.5), jnp.zeros(len(occupancy), bool)
-    constant = jnp.zeros((len(occupancy), emission.n_channels), bool)
+    constant = scarce = jnp.zeros(n_values.shape, bool)
     for spread in emission.estimator(context).spreads():
-        rows = occupancy[:, None] * spread.shares
+        shares = jnp.ones((len(occupancy), 1, len(spread.channels))) * spread.shares
+        rows, fewest = occupancy[:, None] * shares.max(2), spread.exact_rows + 1.5
+        seen = n_values[:, spread.channels]
+        values = seen * shares.sum(1)
         # A regime that is always on an atom has no use for its density.
         used = (rows > 0.5) | (rows == occupancy[:, None])
         if rows.shape[1] == 1:  # a mixture may leave a component all but empty
-            thin |= has_too_few(rows[:, 0], spread.exact_rows + 1.5) & used[:, 0]
-        if spread.variance is None:
-            continue
-        alive = ~context.dead[spread.channels]
-        lowest = DEAD_VARIANCE if spread.is_recursive else 1.5 * context.floor[spread.channels]
-        on_floor = (spread.variance < lowest) & alive & used[..., None]
-        constant = constant.at[:, spread.channels].set(on_floor.any(1))
-        narrow |= _is_narrow(spread, rows, alive).any(1)
-    return Collapse(thin, narrow, constant)
+            thin |= has_too_few(rows[:, 0], fewest) & used[:, 0]
+        too_few = has_too_few(seen, fewest) | (has_too_few(values, fewest) & (values > 0.5))
+        if spread.variance is not None:
+            alive = ~context.dead[spread.channels]
+            lowest = DEAD_VARIANCE if spread.is_recursive else 1.5 * context.floor[spread.channels]
+            on_floor = jnp.any((spread.variance < lowest) & alive & used[..., None], 1)
+            constant = constant.at[:, spread.channels].set(on_floor)
+            narrow |= _is_narrow(spread, rows, alive).any(1)
+            too_few |= on_floor & (values > 0.5) & (values < FEWEST_REPEATS - 0.5)
+        has_gaps = values < rows.sum(1, keepdims=True) - 0.5
+        scarce = scarce.at[:, spread.channels].set(too_few & has_gaps)
+    return Collapse(thin, narrow, constant & ~scarce, scarce & ~thin[:, None])
 
 
 def _is_narrow(spread: Spread, rows: Array, alive: Array) -> Bool[Array, "regimes parts"]:
@@ -68,6 +80,14 @@ def _is_narrow(spread: Spread, rows: Array, alive: Array) -> Bool[Array, "regime
     narrow = log_scale < jnp.sum(rows * log_scale) / rows.sum() - math.log(NARROWER)
     handful = (rows > 0.5) & (rows < HANDFUL * (spread.exact_rows + 0.5))
     return narrow & handful & (spread.exact_rows > 0)
+
+
+def has_floor(emission: Emission) -> Bool[np.ndarray, " channels"]:
+    """Whether the least variance bounds each channel's density. It does not bound a recursion's."""
+    found = np.ones(emission.n_channels, bool)
+    for spread in emission.estimator().spreads():
+        found[spread.channels] = not spread.is_recursive
+    return found
 
 
 def noise_limits(
@@ -85,6 +105,7 @@ def noise_limits(
         dead: Whether each channel never varies.
     """
     step, rounding = typical_size(steps), jnp.asarray(resolution) ** 2 / math.tau
+    rounding *= has_floor(emission)
     quietest = QUIETEST * jnp.where(step > 0, jnp.minimum(step, 1), 1)
     floor, dead = (
         jnp.where(dead, DEAD_VARIANCE, jnp.maximum(quietest**2, rounding)),

@@ -119,14 +119,17 @@ def compare_hmms(
         return fit_data(_held_back(part, max(orders) - lags), own, atoms, like=data)
 
     # The largest candidate says whether repeated values are atoms, for all of them.
-    atoms = None
+    atoms, needs_lags = None, False
     for candidate in itertools.product(counts[::-1], orders[::-1]):
         try:
+            if needs_lags and not candidate[1]:
+                raise CannotSupport("Rows often repeat the last value, which takes a lag to model.")
             fit = fitted(data, *candidate, atoms)
         except CannotSupport as error:
             refused[candidate] = error.message
         else:
             fits[candidate], atoms = fit.replace(notices=notices + fit.notices), fit.spec.has_atoms
+            needs_lags |= any(notice.kind == "repeats" for notice in fit.notices)
     if not fits:
         raise CannotSupport(refused[min(refused)])
     held_out = {}

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.fitting.hmm.collapse import collapse
+from jaxhmm.fitting.hmm.collapse import FEWEST_REPEATS, collapse, has_floor
 from jaxhmm.fitting.problem import COLLAPSED, SOUND, THIN, UNDEFINED, Iterate, Verdict
 from jaxhmm.fitting.restrictions import EMISSION
 
-FEWEST_REPEATS = 5  # fewer equal values may be a coincidence
 SIGNIFICANT = 4  # standard errors
 
 
@@ -19,6 +18,7 @@ class Usage(NamedTuple):
     log_likelihood: Float[Array, ""]
     occupancy: Float[Array, " regimes"]  # each regime's expected number of usable rows
     stay: Float[Array, " regimes"]  # the share of its rows that the same regime follows
+    n_values: Float[Array, "regimes channels"]  # that its rows have
 
     def persists(self) -> Bool[Array, " regimes"]:
         """Whether each regime follows itself more often than chance would have it."""
@@ -30,7 +30,7 @@ class Marks(NamedTuple):
     """The runs of which a search remembers the highest score."""
 
     unsound: Any
-    episode: Any  # whose only fault is a regime that holds one short episode
+    episode: Any  # whose only fault is a regime that holds one short episode, or lacks a channel
 
 
 def spare_rows(strength: Any) -> Any:
@@ -47,13 +47,15 @@ def judge(problem: Any, found: Iterate) -> Verdict:
     given, usage = problem.constants.given, found.details
     rows, stay, several = usage.occupancy, usage.stay, problem.regimes > 1
     emission = problem.model_at(found.point).emission
-    thin, narrow, constant = collapse(emission, rows, problem.of_emission)
+    thin, narrow, constant, scarce = collapse(emission, rows, usage.n_values, problem.of_emission)
     # Beside a density, a constant regime has no bound on its likelihood. Unless the data's
     # resolution or atoms make the two comparable, only persistence shows that it is real.
     repeats = constant.any(1) & (rows > FEWEST_REPEATS - 0.5)
-    collapsed = repeats & (constant & ~given.comparable).any(1) & ~usage.persists() & several
-    thin = (thin | (narrow & (stay < 0.5) & ~repeats)) & ~given.allows_thin & several
-    grade = jnp.where(collapsed.any(), COLLAPSED, jnp.where(thin.any(), THIN, SOUND))
+    comparable = given.comparable & has_floor(emission)
+    collapsed = repeats & (constant & ~comparable).any(1) & ~usage.persists() & several
+    thin |= narrow & (stay < 0.5) & ~repeats & ~scarce.any(1)
+    lacking = (thin.any() | scarce.any()) & ~given.allows_thin & several
+    grade = jnp.where(collapsed.any(), COLLAPSED, jnp.where(lacking, THIN, SOUND))
     grade, score = jnp.where(jnp.isfinite(found.value), grade, UNDEFINED), found.value
     if problem.spec.prunes:
         # Hannan and Quinn's (1979) penalty, for the regimes in use.

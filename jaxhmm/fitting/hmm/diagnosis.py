@@ -1,6 +1,7 @@
 """What a fit says about an HMM's data: refusals, and notices."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -8,13 +9,16 @@ from jaxhmm.core.estimation import FitContext
 from jaxhmm.fitting.diagnosis import CannotSupport, listed, place_of
 from jaxhmm.fitting.hmm.collapse import shortage, spectral_radii
 from jaxhmm.fitting.hmm.degeneracy import spare_rows
-from jaxhmm.fitting.hmm.repeats import Repeats
+from jaxhmm.fitting.hmm.repeats import LAST_VALUE, Repeats
 from jaxhmm.fitting.problem import THIN
 from jaxhmm.fitting.restrictions import EMISSION, context_of
 from jaxhmm.fitting.specification import Job, Outcome
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.messages import InputError, Notice, Option
 from jaxhmm.inputs.series import Data
+
+# A regime within both of these is more often a few odd rows than what the user is looking for.
+FEW_ROWS, RARE_SHARE = 20, 0.025
 
 
 def check_rows(usable: int, job: Job, model: HMM) -> None:
@@ -59,22 +63,34 @@ def batch_notices(atoms: np.ndarray, has_prior: np.ndarray) -> Iterator[Notice]:
 
 def atom_notices(repeats: Repeats, data: Data) -> Iterator[Notice]:
     for channel, depth in np.argwhere(repeats.shares[0]):
-        value, share = repeats.atoms[0, channel, depth], repeats.shares[0, channel, depth]
-        yield Notice(
-            "atom",
-            place_of(data, channel),
-            f" is exactly {value:g} in {share:.1%} of its rows, so each regime has its own "
-            "probability of that value.",
-        )
+        share, place = repeats.shares[0, channel, depth], place_of(data, channel)
+        if depth == LAST_VALUE:
+            text = f" repeats its last value in {share:.1%} of its rows, so such a row has its own "
+            yield Notice("repeats", place, text + "probability, and says nothing of the regime.")
+        else:
+            text = f" is exactly {repeats.atoms[0, channel, depth]:g} in {share:.1%} of its rows, "
+            yield Notice(
+                "atom", place, text + "so each regime has its own probability of that value."
+            )
 
 
-def prior_notice(thin: bool, light_tails: bool) -> Notice:
-    cause = "Some estimates would run to zero or infinity"
-    if thin:
+def prior_notice(found: Outcome, job: Job) -> Notice:
+    cause, advice = "Some estimates would run to zero or infinity", tuple[Any, ...]()
+    if found.findings.scarce.any():
+        cause = "A regime would have too few values of a channel for its parameters"
+    elif job.given.allows_thin[0]:
         cause = "A regime would have too few rows for its parameters"
-    advice = (" If those rows are outliers, try ", Option("family", "student"), ".")
-    text = f"{cause}, so a weak prior holds the estimates."
-    return Notice("weak_prior", text, *advice * (thin and light_tails))
+        advice = _heavier_tails(job)
+    return Notice("weak_prior", f"{cause}, so a weak prior holds the estimates.", *advice)
+
+
+def _heavier_tails(job: Job) -> tuple[Any, ...]:
+    """Advice, for an emission that outliers mislead."""
+    traits = job.first_model.emission.traits
+    is_gaussian = (traits.light_tails & traits.can_collapse).all()
+    if not is_gaussian or "student" in traits.options.get("family", ""):
+        return ()
+    return " If those rows are outliers, try ", Option("family", "student"), "."
 
 
 def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
@@ -102,6 +118,14 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
             f" has no noise to measure in regime{'s' * (len(own) > 1)} {listed(own)}, "
             "so its noise there is a lower bound.",
         )
+    for channel in np.flatnonzero(findings.scarce.any(0)):
+        own = np.flatnonzero(findings.scarce[:, channel])
+        yield Notice(
+            "not_identified",
+            place_of(data, channel),
+            f" has too few values in regime{'s' * (len(own) > 1)} {listed(own)}, "
+            "so it is not identified there.",
+        )
     for role, idle in zip(("exog", "covariates"), findings.aliased, strict=True):
         for column in np.flatnonzero(idle):
             place = data.place(None, None, int(column), role)
@@ -111,6 +135,7 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
                 " is constant or a combination of other columns, so it adds nothing.",
             )
     radii = spectral_radii(job.spec.plan.model(found.arrays).emission)
+    radii = np.where(findings.constant.all(1), 0, radii)  # a repeated value's is 1, up to rounding
     if len(explosive := np.flatnonzero(radii > 1)):
         root = f"lags have a root of modulus {radii.max():.4g}"
         yield Notice(
@@ -118,10 +143,15 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
             f"{_regimes_are(explosive)} explosive: in regime {radii.argmax()}, the {root}.",
         )
     least = spare_rows(job.given.strength[0].max())
-    if job.spec.penalised and len(spare := np.flatnonzero(found.occupancy < least)):
+    unused = job.spec.penalised & (found.occupancy < least)
+    if len(spare := np.flatnonzero(unused)):
         yield Notice(
             "unused_regime", f"{_regimes_are(spare)} all but unused, with under {least:.0f} rows."
         )
+    few = found.occupancy < min(FEW_ROWS, RARE_SHARE * found.occupancy.sum())
+    for regime in np.flatnonzero(few & ~unused):
+        text = f"Regime {regime} holds only {found.occupancy[regime]:.0f} of {found.n_rows:,} rows."
+        yield Notice("thin_regime", text, *_heavier_tails(job))
     if findings.single_bic <= found.n_params * np.log(found.n_rows) - 2 * found.log_likelihood:
         yield Notice(
             "one_regime", f"The data hardly support {regimes} regimes: by BIC, one does as well."

@@ -38,7 +38,7 @@ def specialised(job: Job, options: FitOptions, model: HMM) -> Job:
             Option("sort_by"),
             " would undo the numbering that a start, labels or fixed entries give.",
         )
-    found = repeats.survey(rows, one.emission.traits.can_collapse, regimes)
+    found = repeats.survey(rows, one.emission.traits.can_collapse, regimes, one.emission.order > 0)
     given = job.given._replace(resolution=found.resolution, comparable=found.comparable)
     return job._replace(given=given, repeats=found).changed(
         problem=HMMProblem,
@@ -103,9 +103,7 @@ def _reviewed(
     if wrapped:
         notices += diagnosis.atom_notices(job.repeats, data)
     if has_prior:
-        traits = job.spec.plan.model(found.arrays).emission.traits
-        light = bool((traits.light_tails & traits.can_collapse).all())
-        notices.append(diagnosis.prior_notice(bool(job.given.allows_thin[0]), light))
+        notices.append(diagnosis.prior_notice(found, job))
     return [*notices, *diagnosis.notices(found, job, data)]
 
 

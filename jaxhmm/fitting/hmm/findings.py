@@ -28,6 +28,7 @@ class Findings(NamedTuple):
     single_bic: Float[HostArray, ""]  # no less than the one-regime fit's; NaN if that was not tried
     memory: Float[HostArray, ""]  # what the log-likelihood would lose if the chain had none
     constant: Bool[HostArray, "regimes channels"]
+    scarce: Bool[HostArray, "regimes channels"]  # whether its values are too few to estimate from
     in_runs: Bool[HostArray, ""]  # whether every constant regime persists
     dead: Bool[HostArray, " channels"]
     floor: Float[HostArray, " channels"]
@@ -52,7 +53,9 @@ def of(problem: Any, search: Multistart) -> Sorted:
     model, usage = problem.model_at(best.found.point), best.found.details
     occupancy, window, marked = usage.occupancy, sample.window, Marks(*search.marked)
     weights = rough_weights(model, window, occupancy)[1]
-    thin, _, constant = collapse(model.emission, occupancy, problem.of_emission)
+    thin, _, constant, scarce = collapse(
+        model.emission, occupancy, usage.n_values, problem.of_emission
+    )
     order, by_variance = sorting(problem, model, weights)
     ordered = model if problem.spec.sort_by is None else model.renumbered(order)
     fitted, (masks, one_regime, idle) = problem.in_data_units(ordered), _counted(problem)
@@ -61,22 +64,26 @@ def of(problem: Any, search: Multistart) -> Sorted:
     episode = marked.episode > best.score
 
     def for_remedies() -> tuple[Array, Array]:
-        table, weights, density = rough_weights(model, window, occupancy)
-        rows, costs = prior_costs(table, weights, window)
+        # A spike on a stray value would make any prior look costly.
+        known = window._replace(observed=window.observed & ~scarce.any(0)[:, None])
+        table, weights, density = rough_weights(model, known, occupancy)
+        rows, costs = prior_costs(table, weights, known)
         log_cost = jnp.sum(rows * jnp.log(jnp.fmin(costs.clip(1), 1e12))) / sample.n_rows
         return usage.log_likelihood - density.sum(), jnp.exp(-log_cost)
 
     # Few fits have repeated values or a thin regime, and the rest are spared a pass.
-    needed = constants.given.comparable.any() | episode | (best.grade == THIN)
+    repeated = constants.given.comparable.any() | constant.any() | problem.spec.has_atoms
+    needed = repeated | episode | (best.grade == THIN)
     memory, weak_strength = if_any(needed, for_remedies, lambda: (jnp.zeros_like(single),) * 2)
     findings = Findings(
         unsound_as_high=(best.grade > SOUND) | (marked.unsound >= best.score),
-        has_thin=thin.any(),
+        has_thin=thin.any() | scarce.any(),
         episode=episode,
         by_variance=by_variance,
         single_bic=one_regime * jnp.log(sample.n_rows) - 2 * single,
         memory=memory,
         constant=constant[order],
+        scarce=scarce[order],
         in_runs=jnp.all(usage.persists() | ~constant.any(1)),
         dead=constants.dead,
         floor=constants.floor * constants.scaling.y.scale**2,

@@ -99,6 +99,11 @@ def points_of(features: Features, usable: Array, draws: Array) -> Float[Array, "
     return jnp.concatenate([smooth, 3.5 * say[3] * features.place[None]])
 
 
+def splitting_by_level(draws: Array) -> Array:
+    """`draws` with which `regrouped` halves a regime by each row's own level, unsmoothed."""
+    return draws.at[:SETTINGS].set(np.array([0, 1, 0, 0, 0, 0, 0, 1], draws.dtype))
+
+
 def clustered(points: Array, usable: Array, draws: Array) -> Weights:
     """Each row goes to the nearest of some rows that are drawn as in k-means++."""
     rows, count = len(usable), jnp.maximum(usable.sum(), 1)
@@ -151,7 +156,9 @@ def regrouped(weights: Weights, points: Array, draws: Array, spare: Array | None
         axis = matmul(offsets, wide * scores)
         return matmul(axis / (jnp.abs(axis).max() + 1e-30), offsets)
 
-    half = wide * (jax.lax.fori_loop(0, 4, project, distance) > 0)
+    # The farthest row breaks the tie where all lie equally far to either side.
+    first = distance * (1 + (np.arange(len(distance)) == farthest))
+    half = wide * (jax.lax.fori_loop(0, 4, project, first) > 0)
     taken = jnp.where(dropping, 0, jnp.where(draws[7] < 0.3, stretch, half))
     return jnp.where(freed[:, None], taken, weights * (1 - taken)) + 1e-6
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.backend import xla
-from jaxhmm.backend.numerics import if_any, select
+from jaxhmm.backend.numerics import if_any, matmul, select
 from jaxhmm.chains.base import Transitions
 from jaxhmm.core.coordinates import Point
 from jaxhmm.core.paths import prefixed, trainable, with_parameters, within
@@ -169,7 +169,7 @@ class HMMProblem(LikelihoodProblem):
 
     def blank_details(self) -> Usage:
         none = jnp.zeros(self.regimes, self.origin.dtype)
-        return Usage(none[0] - jnp.inf, none, none)
+        return Usage(none[0] - jnp.inf, none, none, jnp.outer(none, self.sample.n_values))
 
     def judge(self, found: Iterate) -> Verdict:
         return degeneracy.judge(self, found)
@@ -309,8 +309,15 @@ class HMMProblem(LikelihoodProblem):
             return jnp.where(jnp.isfinite(maximised) & (due | ~tied), maximised, point)
 
         counts = self.by_regime(pairs.sum(2))
-        usage = Usage(log_likelihood, occupancy, counts.diagonal() / (counts.sum(1) + 1e-9))
+        stay = counts.diagonal() / (counts.sum(1) + 1e-9)
+        usage = Usage(log_likelihood, occupancy, stay, self._n_values(weights, occupancy))
         return Evaluation(value, jax.grad(expected)(point), precondition, maximise, usage)
+
+    def _n_values(self, weights: Array, occupancy: Array) -> Float[Array, "regimes channels"]:
+        observed = self.sample.window.observed
+        if self.spec.whole_rows or len(observed) == 1:
+            return jnp.repeat(occupancy[:, None], len(observed), 1)
+        return self.by_regime(matmul(weights, observed.T.astype(weights.dtype)))
 
     def _restarted(self, model: Any, weights: Array, start: Start) -> tuple[Any, Array]:
         """The model and the weights of the M-step: new ones, if a start is due."""

@@ -1,7 +1,8 @@
 """Repeated values, which a density cannot be compared with until it is known what they are.
 
 Rounded data have a resolution, which bounds the noise. A value that is far more common than its
-neighbours is an atom. All shapes here are fixed, so the survey also runs under a caller's trace.
+neighbours is an atom; with lags, that may be whatever the last value was. All shapes here are
+fixed, so the survey also runs under a caller's trace.
 """
 
 from typing import Any, NamedTuple
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxhmm.backend.numerics import float_dtype, map_flagged, namespace
-from jaxhmm.fitting.hmm.collapse import QUIETEST
-from jaxhmm.fitting.hmm.degeneracy import FEWEST_REPEATS
+from jaxhmm.fitting.hmm.collapse import FEWEST_REPEATS, QUIETEST
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.inputs.units import SURVEYED_ROWS
 
 MOST_ATOMS = 3  # of a channel
+LAST_VALUE = MOST_ATOMS  # its place among the atoms
 COMMONER = 2.5  # times as many rows as a neighbouring value has
+FEWEST_RETURNS = 20  # to a value, for it to be an atom beside the last value
 NEIGHBOURS = 4  # on each side, where the values are not rounded
 
 
@@ -25,38 +27,67 @@ class Repeats(NamedTuple):
     n_distinct: Any
     levels: Any  # whether it has no more values than there are regimes
     resolution: Any  # 0 if it is not rounded
-    atoms: Any  # (fits, channels, MOST_ATOMS), commonest first
+    atoms: Any  # (fits, channels, MOST_ATOMS + 1): the commonest first, and then LAST_VALUE
     shares: Any  # of the values, on each atom; 0 where there is none
 
     @property
     def comparable(self) -> Any:
-        return (self.resolution > 0) | self.levels | self.shares.any(-1)
+        return (self.resolution > 0) | self.levels | self.shares[..., :LAST_VALUE].any(-1)
 
 
-def survey(rows: FitRows, channels: Any, regimes: int) -> Repeats:
+def survey(rows: FitRows, channels: Any, regimes: int, has_lags: bool) -> Repeats:
     """What is repeated in the marked `channels`."""
     xp, parts = namespace(), []
-    for y in rows.flat(xp=xp):
-        if y.shape[1] > SURVEYED_ROWS:  # not by a stride, which could match a period
-            y = y[:, np.random.default_rng(0).choice(y.shape[1], SURVEYED_ROWS, replace=False)]
-        finite = xp.isfinite(y := y.swapaxes(1, 2))
-        ordered = xp.sort(xp.where(finite, y, np.nan))  # NaN comes last
+    for every in rows.flat(xp=xp):
+        length, chosen = every.shape[1], np.arange(every.shape[1])
+        if length > SURVEYED_ROWS:  # not by a stride, which could match a period
+            chosen = np.random.default_rng(0).choice(length, SURVEYED_ROWS, replace=False)
+        finite = xp.isfinite(y := every[:, chosen].swapaxes(1, 2))
+        ordered = xp.sort(y := xp.where(finite, y, np.nan))  # NaN comes last
         n_repeats = xp.sum(ordered[..., 1:] == ordered[..., :-1], 2)
         n_distinct = finite.sum(2) - n_repeats
         few = ((n_distinct <= regimes) | ~channels).all(1, keepdims=True)
         repeated = channels & (n_repeats >= FEWEST_REPEATS - 1)
-        none = xp.zeros((*repeated.shape, MOST_ATOMS), float_dtype())
+        none = xp.zeros((*repeated.shape, MOST_ATOMS + 1), float_dtype())
         found = map_flagged(_of_channel, repeated & ~few, (ordered,), (none[..., 0], none, none))
+        if has_lags:
+            last = every[:, chosen - 1].swapaxes(1, 2)
+            unchanged = channels & ~few & (xp.sum(y == last, 2) >= FEWEST_REPEATS)
+            found = map_flagged(_with_last_value, unchanged, (y, last, *found), found)
         parts.append(Repeats(n_distinct, repeated & few, *found))
     return rows.by_fit(parts)
 
 
 def _of_channel(ordered: Any) -> tuple[Any, Any, Any]:
+    """The resolution, the atoms and their shares."""
     with np.errstate(invalid="ignore", divide="ignore"):
         ordered = ordered.astype(float_dtype())
         distinct, counts = _runs(ordered, ordered)
         resolution = _resolution(ordered, distinct)
-        return resolution, *_atoms(ordered, distinct, counts, resolution)
+        found = _atoms(ordered, distinct, counts, resolution)
+    return resolution, *(namespace().pad(each, (0, 1)) for each in found)
+
+
+def _with_last_value(y: Any, last: Any, *found: Any) -> tuple[Any, Any, Any]:
+    """What `_of_channel` has `found`; or, if the last value is an atom, what the other rows say."""
+    xp, y, last = namespace(), y.astype(float_dtype()), last.astype(float_dtype())
+
+    def on_atoms(atoms: Any, shares: Any) -> Any:
+        return (y[:, None] == atoms) & (shares > 0)
+
+    steps = xp.where(on_atoms(*found[1:]).any(1), np.nan, y - last)
+    beside = [xp.sum((step > 0) & (step < 1.5 * found[0])) for step in (steps, -steps)]
+    is_atom = _stands_out(xp.sum(steps == 0), xp.maximum(xp.maximum(*beside), 1))
+    # A value that got stuck is common, but it is no atom unless the series keeps coming back to it.
+    resolution, atoms, shares = _of_channel(xp.sort(moved := xp.where(y == last, np.nan, y)))
+    flags = on_atoms(atoms, shares * xp.sum(moved == moved) > FEWEST_RETURNS)
+    counts = xp.append(flags.sum(0)[:LAST_VALUE], xp.sum((y == last) & ~flags.any(1)))
+    own = resolution, atoms, (counts / xp.sum(y == y)).astype(shares.dtype)
+    return tuple(xp.where(is_atom, new, old) for new, old in zip(own, found, strict=True))
+
+
+def _stands_out(count: Any, usual: Any) -> Any:
+    return (count > COMMONER * usual + 2 * namespace().sqrt(usual)) & (count >= FEWEST_REPEATS)
 
 
 def _runs(ordered: Any, keys: Any) -> tuple[Any, Any]:
@@ -91,8 +122,7 @@ def _atoms(ordered: Any, distinct: Any, counts: Any, resolution: Any) -> tuple[A
     beside = xp.diff(edges, axis=0)[::2].max(0)
     nearby = xp.pad(counts, NEIGHBOURS)[np.arange(len(counts))[:, None] + range(2 * NEIGHBOURS + 1)]
     usual = xp.where(resolution > 0, beside, xp.sort(nearby)[:, NEIGHBOURS])
-    common = (counts > COMMONER * usual + 2 * xp.sqrt(usual)) & (counts >= FEWEST_REPEATS)
-    sizes = xp.pad(common * counts, (0, MOST_ATOMS))
+    sizes = xp.pad(_stands_out(counts, usual) * counts, (0, MOST_ATOMS))
     chosen = xp.argsort(-sizes, stable=True)[:MOST_ATOMS]
     # The density keeps at least two values.
     sizes = sizes[chosen] * (np.arange(MOST_ATOMS) < xp.sum(counts > 0) - 2)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxhmm.core.paths import Masks, prefixed
 from jaxhmm.fitting.report import ModelFit
+from jaxhmm.fitting.restrictions import EMISSION
 from jaxhmm.fitting.specification import Outcome
 
 
@@ -13,13 +16,19 @@ class HMMFit(ModelFit):
 
     Attributes:
         by_variance: Whether the regimes were sorted by their variance, and not by their level.
+        scarce: Whether each regime has too few values of each channel to identify its parameters.
     """
 
     by_variance: Bool[Array, "..."]
+    scarce: Bool[Array, "... regimes channels"]
 
     @classmethod
     def _further_fields(cls, outcome: Outcome) -> dict[str, Any]:
-        return {"by_variance": outcome.findings.by_variance}
+        return {"by_variance": outcome.findings.by_variance, "scarce": outcome.findings.scarce}
+
+    def _unidentified(self) -> Masks:
+        estimator = self._coordinates.anchor.emission.estimator()
+        return prefixed(estimator.entries_of(np.asarray(self.scarce)), EMISSION)
 
     def _numbering(self) -> list[str]:
         if self.model.n_regimes == 1:

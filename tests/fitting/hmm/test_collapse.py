@@ -20,9 +20,8 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 def judged(emission, occupancy, **restrictions):
     def run(floor, occupancy):
-        return collapse(
-            emission, occupancy, FitContext(floor=floor, dead=floor < 0, **restrictions)
-        )
+        context = FitContext(floor=floor, dead=floor < 0, **restrictions)
+        return collapse(emission, occupancy, jnp.outer(occupancy, floor > 0), context)[:3]
 
     found = jax.jit(run)(np.full(emission.n_channels, 1e-8), np.array(occupancy, float))
     return [np.asarray(flags).tolist() for flags in found]
@@ -84,7 +83,9 @@ def test_an_atom_of_no_probability_and_a_prior_of_no_strength_change_nothing(nam
         sums, free = estimator.statistics(window, weights), free_of(emission)
         slope = jax.grad(lambda free: built(emission, free).estimator().expected(sums))(free)
         by_path = slope, estimator.precondition(sums, slope), free_of(estimator.maximise(sums))
-        return emission.log_table(window), collapse(emission, np.array([2.0, 38]), context), by_path
+        rows = np.array([2.0, 38])
+        collapsed = collapse(emission, rows, np.outer(rows, np.ones(channels)), context)
+        return emission.log_table(window), collapsed, by_path
 
     @jax.jit
     def both(zero, at, floor, strength):

@@ -132,15 +132,18 @@ def test_the_survey_finds_the_same_with_numpy_and_jax_and_what_was_put_in():
     smooth = rng.normal(size=ROWS)
     stale = np.where(np.arange(ROWS) % 5 == 0, 0, np.where(np.arange(ROWS) % 20 == 1, 7, smooth))
     wild = np.where(np.arange(ROWS) == 9, 1e3, np.where(np.arange(ROWS) % 7 == 0, np.nan, smooth))
-    y = np.stack([smooth, np.round(4 * smooth) / 4, stale, smooth > 0, wild])[..., None]
+    filled = smooth[np.arange(ROWS) // 10 * 10 + np.minimum(np.arange(ROWS) % 10, 5)]
+    y = np.stack([smooth, np.round(4 * smooth) / 4, stale, smooth > 0, wild, filled])[..., None]
 
     def surveyed(y):
         rows = FitRows.of(series.read(y), pooled=False)
-        return repeats.survey(rows, np.ones(1, bool), 2), outliers.find(rows, 0, True)
+        return repeats.survey(rows, np.ones(1, bool), 2, True), outliers.find(rows, 0, True)
 
     for found, (flags,) in (surveyed(y), jax.jit(surveyed)(y)):
-        assert_allclose(found.resolution[:, 0], [0, 0.25, 0, 0, 0])
-        assert_array_equal(found.levels[:, 0], [False, False, False, True, False])
-        assert_allclose(found.atoms[2, 0], [0, 7, 0])
-        assert_allclose(found.shares[:, 0], np.outer([0, 0, 1, 0, 0], [0.2, 0.05, 0]), rtol=1e-6)
+        assert_allclose(found.resolution[:, 0], [0, 0.25, 0, 0, 0, 0])
+        assert_array_equal(found.levels[:, 0], [False, False, False, True, False, False])
+        assert_allclose(found.atoms[2, 0], [0, 7, 0, 0])
+        shares = np.zeros((6, 4))
+        shares[2, :2], shares[5, repeats.LAST_VALUE] = (0.2, 0.05), 0.4
+        assert_allclose(found.shares[:, 0], shares, rtol=1e-6)
         assert np.argwhere(flags).tolist() == [[4, 9, 0]]

@@ -38,11 +38,12 @@ class Repeats(NamedTuple):
 def survey(rows: FitRows, channels: Any, regimes: int, has_lags: bool) -> Repeats:
     """What is repeated in the marked `channels`."""
     xp, parts = namespace(), []
-    for every in rows.flat(xp=xp):
-        length, chosen = every.shape[1], np.arange(every.shape[1])
-        if length > SURVEYED_ROWS:  # not by a stride, which could match a period
-            chosen = np.random.default_rng(0).choice(length, SURVEYED_ROWS, replace=False)
-        finite = xp.isfinite(y := every[:, chosen].swapaxes(1, 2))
+    for y in rows.flat(xp=xp):
+        last = xp.roll(y, 1, 1) if has_lags else None
+        if y.shape[1] > SURVEYED_ROWS:  # not by a stride, which could match a period
+            chosen = np.random.default_rng(0).choice(y.shape[1], SURVEYED_ROWS, replace=False)
+            y, last = y[:, chosen], None if last is None else last[:, chosen]
+        finite = xp.isfinite(y := y.swapaxes(1, 2))
         ordered = xp.sort(y := xp.where(finite, y, np.nan))  # NaN comes last
         n_repeats = xp.sum(ordered[..., 1:] == ordered[..., :-1], 2)
         n_distinct = finite.sum(2) - n_repeats
@@ -50,8 +51,8 @@ def survey(rows: FitRows, channels: Any, regimes: int, has_lags: bool) -> Repeat
         repeated = channels & (n_repeats >= FEWEST_REPEATS - 1)
         none = xp.zeros((*repeated.shape, MOST_ATOMS + 1), float_dtype())
         found = map_flagged(_of_channel, repeated & ~few, (ordered,), (none[..., 0], none, none))
-        if has_lags:
-            last = every[:, chosen - 1].swapaxes(1, 2)
+        if last is not None:
+            last = last.swapaxes(1, 2)
             unchanged = channels & ~few & (xp.sum(y == last, 2) >= FEWEST_REPEATS)
             found = map_flagged(_with_last_value, unchanged, (y, last, *found), found)
         parts.append(Repeats(n_distinct, repeated & few, *found))

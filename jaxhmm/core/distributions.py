@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -53,3 +54,8 @@ class Draws(NamedTuple):
 
     def draws(self) -> Float[Array, "draws channels"]:
         return self.values
+
+
+def of_running_sums(by_row: Float[Array, "horizon paths channels"], ask: Ask) -> Any:
+    """`ask` of the paths' sums up to each row, stacked."""
+    return jax.lax.map(lambda y: ask(Draws(y)), jnp.cumsum(by_row, 0))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
-from jaxhmm.core.distributions import Ask, Draws
+from jaxhmm.core.distributions import Ask, Draws, asking, of_running_sums
 from jaxhmm.core.validity import blocks
 from jaxhmm.inputs.series import Rows
 
@@ -111,6 +111,14 @@ class Engine(eqx.Module):
     def ahead(self, belief: Belief, future: Rows, key: Array, ask: Ask) -> Any:
         """`ask` of each future row's distribution, stacked."""
         return self.simulate(belief, future, key, lambda y: ask(Draws(y)))[1]
+
+    def summed(self, belief: Belief, future: Rows, key: Array, ask: Ask) -> Any:
+        """As `ahead`, of the sums up to each future row."""
+        return of_running_sums(self.simulate(belief, future, key, lambda y: y)[1], ask)
+
+    def summed_moments(self, belief: Belief, future: Rows, key: Array) -> tuple[Array, Array]:
+        """The means and the variances of those sums."""
+        return Engine.summed(self, belief, future, key, asking("moments", None))
 
     def one_step(
         self, belief: Belief, rows: Rows, length: Length, key: Array, ask: Ask

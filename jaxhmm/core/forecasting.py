@@ -156,9 +156,14 @@ def pooled(forecast: Forecast) -> Forecast:
 @traces.kept(0, lambda *_: xla.QUICKEST)
 def _pooled(probs: Array, mean: Any, variance: Any, status: Array) -> tuple:
     if mean is not None:
-        mean, spread = Draws(mean).moments()
-        variance = variance.mean(0) + spread
+        mean, variance = _mixed(mean, variance)
     return probs.mean(0), mean, variance, status.max()
+
+
+@traces.kept(0, lambda *_: xla.QUICKEST)
+def _mixed(means: Array, variances: Array) -> tuple[Array, Array]:
+    mean, spread = Draws(means).moments()
+    return mean, variances.mean(0) + spread
 
 
 class _Ahead(Source):
@@ -190,6 +195,8 @@ class _Pooled(Source):
     members: Source
 
     def answer(self, question: Question, levels: Any = None) -> Any:
+        if question == "moments":
+            return _mixed(*self.members.answer(question))
         return _of_pooled(question, levels, self.members.answer("draws"))
 
     def summed(self) -> Source:
@@ -319,12 +326,12 @@ def _ahead(
     def one(arrays: list[Any], state: State, rows: tuple, key: Array) -> Any:
         engine, belief = _start(plan, arrays, state, rows[0], key)
         future, ask = compiled.as_floats(rows[1]), asking(question, levels)
-        if not summed and question != "draws":
-            return engine.ahead(belief, future, key, ask)
+        if summed and question == "moments":
+            return engine.summed_moments(belief, future, key)
+        if question != "draws":
+            return (engine.summed if summed else engine.ahead)(belief, future, key, ask)
         by_row = engine.simulate(belief, future, key, lambda y: y, count)[1]
         by_row = jnp.cumsum(by_row, 0) if summed else by_row
-        if question != "draws":
-            return jax.lax.map(lambda y: ask(Draws(y)), by_row)
         # Paths come sorted by their first regime, but any few should be a fair sample.
         return by_row[:, np.random.default_rng(0).permutation(count).astype(np.int32)]
 

@@ -255,10 +255,10 @@ class Fit(Block):
 
 
 @traces.kept(0, lambda *_: xla.QUICKEST)
-def _summed_moments(mean: Array, variance: Array, simulated: Array) -> tuple[Array, Array]:
-    """Only the variance of a sum of several rows needs the paths."""
+def _summed_moments(mean: Array, variance: Array, summed: Array) -> tuple[Array, Array]:
+    """Only the variance of a sum of several rows, `summed`, does not follow from the rows' own."""
     unbounded = jnp.cumsum(jnp.isinf(variance), -2) > 0
-    variance = simulated.at[..., 0, :].set(variance[..., 0, :])
+    variance = summed.at[..., 0, :].set(variance[..., 0, :])
     return jnp.cumsum(mean, -2), jnp.where(unbounded, jnp.inf, variance)
 
 

@@ -109,6 +109,11 @@ class EmissionEstimator(Estimator):
         found = None if block.order else block.moments(block.first_lags(), jnp.zeros(block.n_exog))
         return None if found is None else (found[0][:, 0], found[0][:, 0], found[1][:, 0])
 
+    def sort_keys_on(self, window: Window, weights: Float[Array, "regimes rows"]) -> SortKeys:
+        """`sort_keys` from each regime's own rows, for when its parameters do not give them."""
+        mean, variance = weighted_moments(window, weights)
+        return mean[:, 0], mean[:, 0], variance[:, 0]
+
     def storable(self, dtype: np.dtype) -> Any:
         """The block, or a batch of them, on the host, in a form that `dtype` can hold."""
         return self.block

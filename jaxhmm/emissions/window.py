@@ -29,6 +29,7 @@ class Window(NamedTuple):
     # series lie end to end, the first row of each.
     complete: Bool[Array, " rows"] | None = None
     begins: Bool[Array, " rows"] | None = None
+    has_inputs: Bool[Array, " rows"] | None = None  # with a value, its lags and its regressors
 
     @classmethod
     def masking(cls, y: Array, lags: Array, exog: Array) -> "Window":
@@ -67,9 +68,10 @@ class Window(NamedTuple):
 
     @classmethod
     def for_recursion(cls, rows: Rows, history: Float[Array, "order channels"]) -> "Window":
-        """As `of`, with `complete`."""
+        """As `of`, with `complete` and `has_inputs`."""
+        window = cls.of(rows, history)
         given = rows.y if rows.exog is None else jnp.concatenate([rows.y, rows.exog], 1)
-        return cls.of(rows, history)._replace(complete=~jnp.isnan(given).any(1))
+        return window._replace(complete=~jnp.isnan(given).any(1), has_inputs=window.usable)
 
     @property
     def seen(self) -> Bool[Array, "channels rows"]:

@@ -91,7 +91,7 @@ def test_a_value_outside_the_support_is_refused_by_line_and_column():
         ("fit --family angle=vonmises --standardize", "--standardize needs a family"),
         ("fit --family food=gamma", "'food' of w.csv holds words"),
         ("fit --family skew-student", "--family skew_student needs an option such as --volatility"),
-        ("fit --volatility garch --order 1", "--order 1 has no meaning"),
+        ("fit --volatility garch --covariance full", "--covariance full has no meaning"),
         ("fit --prior -1", "--prior must be a number of at least 0"),
         ("fit --stickiness nan", "--stickiness must be"),
         ("fit --tol inf", "--tol must be"),

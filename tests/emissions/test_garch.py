@@ -78,6 +78,21 @@ def test_a_stream_and_a_saved_state_carry_the_variance(tmp_path):
     assert_allclose(terms, plain_filter(Y)[0][22:], atol=1e-7)
 
 
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_shock_whose_lag_or_regressor_is_missing_takes_its_expectation(order, tmp_path):
+    x = np.where(np.isin(np.arange(60), [0, 30]), np.nan, np.cos(np.arange(60)))
+    emission = jh.Garch([0.1], [0.2], [0.7], ar=[[0.5]] if order else None, exog=[[2.0]])
+    variance, terms = 1.0, []
+    for shock in Y - 0.5 * (np.r_[np.nan, Y[:-1]] if order else 0) - 2 * x:
+        terms.append(np.nan_to_num(stats.norm.logpdf(shock, scale=variance**0.5)))
+        variance = 0.1 + 0.2 * (shock**2 if shock == shock else variance) + 0.7 * variance
+    jh.save(tmp_path / "model", jh.HMM(jh.MarkovChain([[1.0]]), emission))
+    model = jh.load(tmp_path / "model")
+    first = model.filter(Y[:40], exog=x[:40])
+    rest = model.filter(Y[40:], first.state, exog=x[40:])
+    assert_allclose(np.append(first.log_predictive, rest.log_predictive), terms, atol=1e-12)
+
+
 @pytest.mark.slow
 def test_the_gradient_is_the_slope_of_the_likelihood():
     free, rebuild = jh.unconstrained(skewed_model())
@@ -113,8 +128,8 @@ def test_the_variance_ahead_returns_to_its_long_run_value_and_adds_up():
     model = jh.HMM(jh.MarkovChain([[1.0]]), jh.Garch([0.1], [0.05], [0.8], gamma=[0.1]))
     ahead = model.forecast([0.0, -6.0], 8)
     expected = 1 + (0.1 + 0.15 * 36 + 0.8 * 0.9 - 1) * 0.9 ** np.arange(8)
-    assert_allclose(ahead.variance[:, 0], expected, rtol=0.01)
-    assert_allclose(ahead.cumulative().variance[:, 0], expected.cumsum(), rtol=0.03)
+    assert_allclose(ahead.variance[:, 0], expected, rtol=1e-12)
+    assert_allclose(ahead.cumulative().variance[:, 0], expected.cumsum(), rtol=1e-12)
     states = jax.tree.map(lambda a: np.repeat(a[None], 4000, 0), model.filter([0.0, -6.0]).state)
     assert_allclose(np.var(model.sample(KEY, 3, state=states)[1], (0, 2)), expected[:3], rtol=0.1)
 
@@ -162,6 +177,8 @@ def test_the_recurrence_is_a_loop_on_either_schedule(forced):
         ({"dof": 2}, "`dof` must be above 2"),
         ({"skew": 1.2}, "`skew` must lie between -1 and 1"),
         ({"alpha": [0.1] * 3}, "`alpha` has shape"),
+        ({"ar": [0.1, 0.2]}, r"`ar` has shape \(2,\), but must be \(2, 1\)"),
+        ({"exog": [[0.1]]}, "`exog` has shape"),
     ],
 )
 def test_bad_parameters_are_refused(changes, message):

@@ -48,9 +48,15 @@ def garch_with_leverage():
     return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), series(1)
 
 
+def garch_with_lags():
+    emission = jh.Garch([0.1, 0.4], [0.1, 0.2], [0.8, 0.7], mean=[0.0, 1.0], ar=[[0.3], [-0.2]])
+    return jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), emission), series(1)
+
+
 EXAMPLES = [
     markov_autoregression,
     durations_with_full_covariance,
     steps_angles_and_counts,
     garch_with_leverage,
+    garch_with_lags,
 ]

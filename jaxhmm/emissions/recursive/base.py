@@ -14,6 +14,7 @@ from jaxhmm.core.parameters import disinherit, is_users
 from jaxhmm.emissions.base import Emission, Support, Traits
 from jaxhmm.emissions.composite import Composite
 from jaxhmm.emissions.estimator import EmissionEstimator
+from jaxhmm.emissions.recursive.form import VarianceForm
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.series import Rows
 
@@ -52,7 +53,7 @@ class RecursiveEmission(Emission):
         super().__init_subclass__(**options)
         recursion = "initial_state", "next_state", "state_after_gap", "given"
         derived = "_advanced", "_states", "_table_given", "support", "traits", "estimator"
-        disinherit(cls, RecursiveEmission, recursion, derived)
+        disinherit(cls, RecursiveEmission, recursion, (*derived, "_variance_form"))
 
     @abc.abstractmethod
     def initial_state(self) -> Array:
@@ -96,10 +97,10 @@ class RecursiveEmission(Emission):
         after = jnp.where(row.complete, whole, self.state_after_gap(state, row.y, row.seen))
         return after.astype(state.dtype)
 
-    def _after(self, state: Array, row: Rows) -> Array:
-        """The state after one row, in which NaN is missing."""
+    def _after(self, state: Array, row: Rows, history: Array) -> Array:
+        """The state after one row, in which NaN is missing. `history` holds the rows before it."""
         rows = jax.tree.map(lambda array: array[None], row)
-        window = Window.for_recursion(rows, self.blank_history())
+        window = Window.for_recursion(rows, history)
         return self._advanced(state, jax.tree.map(lambda array: array[..., 0], window))
 
     def _first_state(self) -> Array:
@@ -122,6 +123,10 @@ class RecursiveEmission(Emission):
             return emission.log_table(own)[:, 0]
 
         return jax.vmap(one, -1, -1)(states, window)
+
+    def _variance_form(self) -> VarianceForm | None:
+        """Its coefficients, if its state is the variance of a GARCH."""
+        return None
 
     def _row_structure(self) -> Emission:
         return eqx.filter_eval_shape(lambda own: own.given(own._first_state()), self)
@@ -192,3 +197,10 @@ class StateAsExog(Composite):
 
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
         return EmissionEstimator(self, context)
+
+
+def variance_form(emission: Emission) -> VarianceForm | None:
+    """The coefficients of a GARCH, made stateless or not. Any other emission has none."""
+    if isinstance(emission, StateAsExog):
+        emission = emission.emission
+    return emission._variance_form() if isinstance(emission, RecursiveEmission) else None

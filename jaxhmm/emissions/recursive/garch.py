@@ -1,6 +1,7 @@
 """Markov-switching GARCH, in the form of Haas, Mittnik and Paolella (2004)."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import einsum, is_traced
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.coordinates import Free, built, free_of
-from jaxhmm.core.estimation import UNRESTRICTED, FitContext, solve_information
+from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, solve_information
 from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.core.paths import trainable
 from jaxhmm.emissions.base import (
@@ -29,8 +30,10 @@ from jaxhmm.emissions.estimator import (
     Follows,
     SortKeys,
     Spread,
+    centring,
     weighted_moments,
 )
+from jaxhmm.emissions.gaussian import check_exog
 from jaxhmm.emissions.recursive import recurrence
 from jaxhmm.emissions.recursive.base import RecursiveEmission
 from jaxhmm.emissions.recursive.coefficients import (
@@ -42,33 +45,39 @@ from jaxhmm.emissions.recursive.coefficients import (
     Memory,
     Skew,
 )
+from jaxhmm.emissions.recursive.form import VarianceForm
 from jaxhmm.emissions.recursive.innovations import Each, Innovations, Rowwise, ScaledInnovations
+from jaxhmm.emissions.recursive.mean import Mean, inputs_of
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.messages import InputError, Option
+from jaxhmm.inputs.series import Names
 from jaxhmm.inputs.units import Units
 
 FIRST_DOF = 8.0
+LEAST_UNEXPLAINED = 1e-6  # of a channel's variance, by its lags
 MOST_PERSISTENCE = 1 - (1 - MOST_NEWS) * LEAST_ROOM
 # The imaginary rows that draw each regime towards the one-regime fit, where estimates run off.
 WEAK_STRENGTH = 50.0
+SLOPES = "ar", "exog"  # the fields with several entries for each regime and channel
 
 
 class _Scores(NamedTuple):
     """The weighted rows' gradient and information, in a fit's coordinates."""
 
-    gradient: dict[str, Each]
-    information: Float[Array, "regimes channels fields fields"]  # in the order of sorted names
+    gradient: Float[Array, "regimes channels entries"]  # in the order of `_places`
+    information: Float[Array, "regimes channels entries entries"]
     rows: Float[Array, " regimes"]
 
 
 class Garch(RecursiveEmission):
     """A variance that follows the shocks. Each regime's recursion runs all the time:
 
-        e[t] = y[t] - mean
+        e[t] = y[t] - mean - sum of ar[lag] * y[t - lag] - exog x[t]
         h[t] = omega + (alpha + gamma * (e[t-1] < 0)) * e[t-1]**2 + beta * h[t-1]
 
-    `h[0]` is the long-run variance, and row 0 adds no evidence. Across a missing value, the
-    squared shock takes its expectation. Parameters are (K,), or (K, D) for independent channels.
+    `h[0]` is the long-run variance, and row 0 adds no evidence. Where a value, a lag or a regressor
+    is missing, the squared shock takes its expectation. Parameters are (K,), or (K, D) for
+    independent channels.
 
     Args:
         omega: The constant of the variance.
@@ -76,9 +85,11 @@ class Garch(RecursiveEmission):
         beta: The weight of the last variance. `persistence` must be below 1.
         gamma: The further weight of a negative shock (Glosten, Jagannathan and Runkle 1993), at
             least `-alpha`.
-        mean: The mean of a row; by default 0.
+        mean: The mean of a row or, with lags or regressors, its intercept; by default 0.
         dof: Above 2. With it the noise is Student t, scaled to a variance of 1.
         skew: Hansen's (1994) lambda, between -1 and 1. Below 0, the left tail is the longer.
+        ar: (K, p) or (K, D, p), the coefficients of each channel's own lags, lag 1 first.
+        exog: (K, E) or (K, D, E), the coefficients of the regressors.
 
     Examples:
         >>> emission = jh.Garch(omega=[0.02, 0.3], alpha=[0.05, 0.1], beta=[0.9, 0.8], dof=6)
@@ -86,7 +97,7 @@ class Garch(RecursiveEmission):
         [0.4, 3.0]
     """
 
-    takes = frozenset({"volatility"})
+    takes = frozenset({"volatility", "order", "exog"})
     conditions_on_first_row = True
 
     omega: Any = parameter(positive)
@@ -96,6 +107,8 @@ class Garch(RecursiveEmission):
     mean: Any = parameter(default=None)
     dof: Any = parameter(DegreesOfFreedom(), default=None)
     skew: Any = parameter(Skew(), default=None)
+    ar: Any = parameter(role="lag", default=None)
+    exog: Any = parameter(role="slope", default=None)
 
     def __check_init__(self) -> None:
         shape = getattr(self.omega, "shape", None)
@@ -106,7 +119,13 @@ class Garch(RecursiveEmission):
         if self.alpha is None or self.beta is None:
             raise ValueError("`alpha` and `beta` must be numbers; to leave one out, give 0.")
         for name, value in vars(self).items():
-            check_shape(name, value, "one for each of `omega`", shape, shape[:1], ())
+            if name not in SLOPES:
+                check_shape(name, value, "one for each of `omega`", shape, shape[:1], ())
+        if self.ar is not None:
+            order = self.ar.shape[-1] if self.ar.ndim > 1 else 1
+            shapes = (*shape, order), (self.n_regimes, self.n_channels, order)
+            check_shape("ar", self.ar, "each channel's own lags in each regime", *shapes)
+        check_exog(self.exog, self.n_regimes, self.n_channels)
         if is_traced(self):
             return
         Skew().check("skew", np.asarray(0 if self.skew is None else self.skew))
@@ -133,6 +152,14 @@ class Garch(RecursiveEmission):
         return (*self.omega.shape, 1)[1]
 
     @property
+    def order(self) -> int:
+        return 0 if self.ar is None else self.ar.shape[-1]
+
+    @property
+    def n_exog(self) -> int:
+        return 0 if self.exog is None else self.exog.shape[-1]
+
+    @property
     def support(self) -> tuple[Support, ...]:
         return (REAL,) * self.n_channels
 
@@ -144,13 +171,20 @@ class Garch(RecursiveEmission):
 
     @property
     def long_run_variance(self) -> Array:
-        """Each regime's variance if it lasted for ever, shaped like `omega`."""
+        """Each regime's variance of the shocks if it lasted for ever, shaped like `omega`."""
         return self.initial_state().reshape(self.omega.shape)
 
     def _each(self, name: str) -> Each:
-        value = getattr(self, name)
+        """A field for each regime and channel. Those of `SLOPES` keep their last axis."""
+        value, shape = getattr(self, name), (self.n_regimes, self.n_channels)
+        if name in SLOPES:
+            value = jnp.zeros((*shape, 0), self.omega.dtype) if value is None else value
+            return value.reshape(*shape, value.shape[-1])
         value = jnp.zeros((), self.omega.dtype) if value is None else value
-        return per_channel(value, self.n_regimes, self.n_channels)
+        return per_channel(value, *shape)
+
+    def _mean(self) -> Mean:
+        return Mean(*map(self._each, ("mean", *SLOPES)))
 
     def _innovations(self) -> Innovations:
         dof, skew = (None if getattr(self, n) is None else self._each(n) for n in ("dof", "skew"))
@@ -169,40 +203,61 @@ class Garch(RecursiveEmission):
         return self._each("omega") / jnp.where(room > 0, room, jnp.nan)
 
     def next_state(self, state: Each, y: Array, exog: Array) -> Each:
-        return Garch.state_after_gap(self, state, y, jnp.ones(y.shape, bool))
+        if self.order:
+            raise ValueError("`next_state` is given no lags, so it cannot find this row's shock.")
+        return self._stepped(state, y - self._mean().at(y[:0], exog), jnp.ones(y.shape, bool))
 
     def state_after_gap(self, state: Each, y: Array, seen: Array) -> Each:
-        factor, term = self._recurrence(y[:, None], seen[:, None])
+        # It is given no lags or regressors, without which no shock is known.
+        known = seen & (not self.order and not self.n_exog)
+        return self._stepped(state, y - self._each("mean"), known)
+
+    def _stepped(self, state: Each, shock: Each, known: Bool[Array, " channels"]) -> Each:
+        factor, term = self._recurrence(shock[..., None], known[:, None])
         return factor[..., 0] * state + term[..., 0]
 
     def given(self, state: Each) -> Emission:
-        return ScaledInnovations(self._each("mean"), state, self._innovations())
+        return ScaledInnovations(self._mean(), state, self._innovations())
 
-    def _recurrence(self, y: Array, seen: Bool[Array, "channels rows"]) -> tuple[Rowwise, Rowwise]:
+    def _recurrence(
+        self, shock: Rowwise, known: Bool[Array, "channels rows"]
+    ) -> tuple[Rowwise, Rowwise]:
         """The next row's variance is this row's times the first, plus the second."""
-        each = *map(self._each, ("omega", "beta", "mean")), *self._shock_weights()
-        omega, beta, mean, up, down, persistence = (
-            a[..., None] for a in (*each, self._persistence())
-        )
-        shock = y - mean
+        each = *map(self._each, ("omega", "beta")), *self._shock_weights()
+        omega, beta, up, down, persistence = (a[..., None] for a in (*each, self._persistence()))
         news = (up if self.gamma is None else jnp.where(shock < 0, down, up)) * shock**2
-        return jnp.where(seen, beta, persistence), omega + jnp.where(seen, news, 0)
+        return jnp.where(known, beta, persistence), omega + jnp.where(known, news, 0)
 
     def _advanced(self, state: Each, row: Window) -> Each:
-        return self.state_after_gap(state, row.y, row.seen)
+        return self._stepped(state, row.y - self._mean().at(row.lags, row.exog), self._known(row))
+
+    def _known(self, window: Window) -> Bool[Array, "channels ..."]:
+        """The values whose shocks can be worked out."""
+        return window.seen & window.has_inputs if self.order or self.n_exog else window.seen
 
     def _states(self, first: Each, window: Window) -> Rowwise:
-        factor, term = self._recurrence(*map(recurrence.shifted, (window.y, window.seen)))
+        y, lags, exog, known = map(recurrence.shifted, (*window[:3], self._known(window)))
+        factor, term = self._recurrence(y - self._mean().of(lags, exog), known)
         begins = jnp.arange(term.shape[-1]) == 0 if window.begins is None else window.begins
         return recurrence.solve(
             jnp.where(begins, 0, factor), jnp.where(begins, first[..., None], term)
         )
 
     def _log_densities(self, states: Rowwise, window: Window) -> Rowwise:
-        return self._innovations().log_density(window.y - self._each("mean")[..., None], states)
+        return self._innovations().log_density(self._mean().shocks(window), states)
 
     def _table_given(self, states: Rowwise, window: Window) -> Float[Array, "regimes rows"]:
         return sum_observed(self._log_densities(states, window), window)
+
+    def _variance_form(self) -> VarianceForm:
+        has_means = any(np.ndim(getattr(self, name)) for name in ("mean", *SLOPES))
+        return VarianceForm(
+            self._mean(),
+            *map(self._each, ("omega", "alpha", "beta", "gamma")),
+            downside=jnp.broadcast_to(self._innovations().downside(), self._each("omega").shape),
+            long_run=self.initial_state(),
+            signs_differ=self.gamma is not None and self.n_regimes > 1 and has_means,
+        )
 
     def noise(self) -> Float[Array, " channels"]:
         return jnp.sqrt(self.initial_state()).max(0)
@@ -234,6 +289,8 @@ class Garch(RecursiveEmission):
                 full(FIRST_DOF, family != "gaussian"),
                 full(0.0, family == "skew_student"),
             ),
+            ar=np.zeros((*blueprint.shape, blueprint.order)) if blueprint.order else None,
+            exog=blueprint.exog(blueprint.shape),
         )
 
     @property
@@ -255,6 +312,13 @@ class Garch(RecursiveEmission):
     def estimator(self, context: FitContext = UNRESTRICTED) -> EmissionEstimator:
         return _GarchEstimator(self, context)
 
+    def summary_lines(self, names: Names) -> Iterator[SummaryLine]:
+        for line in super().summary_lines(names):
+            if line.path == "ar":
+                _, of, channel = line.label.partition(" of ")
+                line = line._replace(label=f"lag {line.entry[-1] + 1}{of}{channel}")
+            yield line
+
 
 class _GarchEstimator(EmissionEstimator):
     """There is no M-step: the statistics are the scores, for the method of scoring."""
@@ -263,8 +327,9 @@ class _GarchEstimator(EmissionEstimator):
 
     def start(self, window: Window, weights: Array, draw: Array) -> Garch:
         # Each regime's own mean and variance, with dynamics from a wide range.
-        block = self.block
-        mean, variance = weighted_moments(window, weights)
+        block = self._regressed(window, weights)
+        slopes = block._mean()._replace(intercept=jnp.zeros((1, 1), weights.dtype))
+        mean, variance = weighted_moments(window._replace(y=slopes.shocks(window)[0]), weights)
         # Regimes that have the same rows must get the same start.
         shares = weights.sum(1, keepdims=True) / weights.sum()
         luck = (np.array([1, 7, 49])[:, None, None] * draw + 13 * shares) % 1
@@ -285,8 +350,30 @@ class _GarchEstimator(EmissionEstimator):
         found = {
             name: _reduced(jnp.broadcast_to(values[name], mean.shape), item.value, jnp.mean)
             for name, item in trainable(block).items()
+            if name not in SLOPES
         }
         return self._within_reach(block.replace(**found))
+
+    def _regressed(self, window: Window, weights: Array) -> Garch:
+        """The block with the slopes of least squares on all the rows, in every regime."""
+        block = self.block
+        if not (block.order or block.n_exog):
+            return block
+        inputs, each = inputs_of(window), window.observed * weights.sum(0)
+        weighted = inputs * each[:, None]
+        gram = einsum("dit,djt->dij", weighted, inputs)
+        cross = einsum("dit,dt->di", weighted, window.y)
+        found = solve_information(gram[None], cross[None, ..., None], weights.sum()[None])[..., 0]
+        parts = jnp.split(jnp.repeat(found[..., 1:], block.n_regimes, 0), [block.order], -1)
+        return block.replace(**self._shaped(dict(zip(SLOPES, parts, strict=True))))
+
+    def _shaped(self, values: dict[str, Array]) -> dict[str, Array]:
+        """From the shapes of `_each` to those of the block's own fields, as far as it has them."""
+        return {
+            name: value.reshape(like.shape) if name in SLOPES else _reduced(value, like, jnp.mean)
+            for name, value in values.items()
+            if (like := getattr(self.block, name)) is not None
+        }
 
     def _within_reach(self, guess: Garch) -> Garch:
         """`guess` with what is held restored, and the rest lowered if that is not stationary."""
@@ -312,47 +399,62 @@ class _GarchEstimator(EmissionEstimator):
         block = self.block
         return block.replace(**{name: block._each(name) for name in trainable(block)})
 
+    def _places(self) -> dict[str, Any]:
+        """Where each field lies among the entries of one regime and channel."""
+        places: dict[str, Any] = {}
+        count = 0
+        for name, item in sorted(trainable(self.block).items()):
+            size = item.value.shape[-1] if name in SLOPES else 1
+            places[name] = slice(count, count + size) if name in SLOPES else count
+            count += size
+        return places
+
+    def _joined(self, values: Free) -> Float[Array, "regimes channels entries"]:
+        """Fields in the shapes of `_each`, in the order of `_places`."""
+        return jnp.concatenate([jnp.atleast_3d(values[name]) for name in self._places()], -1)
+
     def statistics(self, data: Window, weights: Array) -> _Scores:
         # One pass in forward mode: each regime's rows depend on its own parameters alone.
         weights, anchor = self.with_prior(data, weights).weights, self._expanded()
         free, each = free_of(anchor), jnp.where(data.observed, weights[:, None], 0)
+        places, entries = self._places(), np.arange(self._joined(free).shape[-1])
 
         def terms(shift: Array) -> tuple[Rowwise, Rowwise]:
-            own = built(
-                anchor, {name: free[name] + shift[i] for i, name in enumerate(sorted(free))}
-            )
+            own = built(anchor, {name: free[name] + shift[at] for name, at in places.items()})
             variance = own._states(own.initial_state(), data)
             return own._log_densities(variance, data), variance
 
-        axes = jnp.eye(len(free), dtype=weights.dtype)
+        axes = jnp.eye(len(entries), dtype=weights.dtype)
         (_, variance), (scores, slopes) = jax.vmap(
             lambda axis: jax.jvp(terms, (0 * axes[0],), (axis,)), out_axes=(None, -2)
         )(axes)
         weighted = scores * each[..., None, :]
-        gradient = dict(zip(sorted(free), jnp.moveaxis(weighted.sum(-1), -1, 0), strict=True))
+        gradient = weighted.sum(-1)
         if self.block.dof is not None:
             return _Scores(gradient, einsum("kdit,kdjt->kdij", weighted, scores), weights.sum(1))
         # Under Gaussian noise a few large shocks dominate the scores: take their expected square.
         weighted = slopes * (each / (2 * variance**2))[..., None, :]
-        own = {"mean": jnp.sum(each / variance, -1), "skew": each.sum(-1)}
-        added = jnp.stack([own.get(name, 0 * own["mean"]) for name in sorted(free)], -1)
-        information = einsum("kdit,kdjt->kdij", weighted, slopes) + added[..., None] * axes
+        information = einsum("kdit,kdjt->kdij", weighted, slopes)
+        if "skew" in places:
+            information = information.at[..., places["skew"], places["skew"]].add(each.sum(-1))
+        if of_mean := [entries[places[name]] for name in ("mean", *SLOPES) if name in places]:
+            inputs, at = inputs_of(data)[:, int("mean" not in places) :], np.hstack(of_mean)
+            gram = einsum("kdit,djt->kdij", inputs * (each / variance)[..., None, :], inputs)
+            information = information.at[..., at[:, None], at].add(gram)
         return _Scores(gradient, information, weights.sum(1))
 
     def expected(self, statistics: _Scores) -> Array:
-        free = free_of(self._expanded())
-        return jnp.stack([slope * free[name] for name, slope in statistics.gradient.items()]).sum()
+        return jnp.sum(statistics.gradient * self._joined(free_of(self._expanded())))
 
     def precondition(self, statistics: _Scores, gradient: Free) -> Free:
         # A step of the method of scoring, in the coordinates that are neither held nor pinned.
-        names, shape = sorted(gradient), (self.block.n_regimes, self.block.n_channels)
-        spread = [per_channel(gradient[n], *shape) * gradient[n].size for n in names]
-        slopes = jnp.stack(spread, -1) / math.prod(shape)
+        spread = {name: self.block.replace(**gradient)._each(name) for name in gradient}
+        slopes = self._joined({n: a * gradient[n].size / max(a.size, 1) for n, a in spread.items()})
         moving = slopes != 0
-        coupled = (moving[..., None] & moving[..., None, :]) | np.eye(len(names), dtype=bool)
+        coupled = (moving[..., None] & moving[..., None, :]) | np.eye(slopes.shape[-1], dtype=bool)
         matrix = jnp.where(coupled, statistics.information, 0)
         step = solve_information(matrix, slopes[..., None], statistics.rows)[..., 0]
-        return {n: _reduced(step[..., i], gradient[n], jnp.mean) for i, n in enumerate(names)}
+        return self._shaped({name: step[..., at] for name, at in self._places().items()})
 
     def bounds(self) -> dict[str, tuple[Any, Any]]:
         block = self.block
@@ -390,7 +492,9 @@ class _GarchEstimator(EmissionEstimator):
         """The squared scale of the noise after a long run of shocks of the standard unit."""
         block = self.block
         news = sum(block._shock_weights()) / 2
-        variance = (block._each("omega") + news) / (1 - block._each("beta"))
+        # Beside a series that its lags all but predict, the shocks are far below that unit.
+        unexplained = (1 - block._each("ar").sum(-1) ** 2).max(0).clip(LEAST_UNEXPLAINED)
+        variance = (block._each("omega") / unexplained + news) / (1 - block._each("beta"))
         return variance if block.dof is None else variance * (1 - 2 / block._each("dof"))
 
     def spreads(self) -> list[Spread]:
@@ -413,20 +517,31 @@ class _GarchEstimator(EmissionEstimator):
     def follows(self) -> tuple[np.ndarray, int]:
         block = self.block
         how = Follows.SCALE if block.mean is None else Follows.CENTRE_AND_SCALE
-        if block.mean is not None and block.mean.size < block.omega.size and block.n_channels > 1:
+        is_common = block.mean is not None and block.mean.size < block.omega.size
+        if block.order or block.n_exog:
+            how = Follows.SCALE if is_common else min(how, centring(self.context, "mean"))
+        exog = how if block.n_exog else Follows.NOTHING
+        if is_common and block.n_channels > 1:
             how = Follows.NOTHING
-        return np.full(block.n_channels, how), Follows.NOTHING
+        return np.full(block.n_channels, how), exog
 
     def rescaled(self, y: Units, exog: Units) -> Garch:
         block = self.block
-        own = block.replace(omega=block.omega / y.scale**2)
-        if block.mean is None:
-            return own
-        return own.replace(mean=_reduced(y.of(block._each("mean")), block.mean, jnp.mean))
+        mean = dict(zip(("mean", *SLOPES), block._mean().rescaled(y, exog), strict=True))
+        return block.replace(omega=block.omega / y.scale**2, **self._shaped(mean))
 
-    def sort_keys(self) -> SortKeys:
-        mean = self.block._each("mean")[:, 0]
-        return mean, mean, self.block.initial_state()[:, 0]
+    def sort_keys_on(self, window: Window, weights: Array) -> SortKeys:
+        # Not the long-run variance, which near a unit root is far from any that the rows show.
+        mean = self.block._mean()
+        squares = jax.vmap(lambda own, shocks: weighted_moments(window._replace(y=shocks), own)[0])(
+            weights[:, None], mean.shocks(window) ** 2
+        )
+        level, variance = mean.intercept[:, 0], squares[:, 0, 0]
+        # Regimes of volatility are told apart by their means only where the noise cannot hide them.
+        apart = jnp.where(jnp.ptp(level) ** 2 > variance.mean(), level, 0)
+        if self.block.order or self.block.n_exog:
+            level = super().sort_keys_on(window, weights)[0]
+        return level, apart, variance
 
 
 def _reduced(values: Each, like: Array, reduction: Any) -> Array:

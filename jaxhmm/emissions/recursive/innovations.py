@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.emissions.base import Emission, sum_observed
 from jaxhmm.emissions.noise import LOG_TWO_PI, Noise
+from jaxhmm.emissions.recursive.mean import Mean
 from jaxhmm.emissions.window import Window
 
 Each = Float[Array, "regimes channels"]
@@ -108,28 +109,36 @@ class Innovations(NamedTuple):
 class ScaledInnovations(Emission):
     """One row of a `Garch`, once its variance is known."""
 
-    mean: Each
+    mean: Mean
     variance: Each
     innovations: Innovations
 
     @property
     def n_channels(self) -> int:
-        return self.mean.shape[1]
+        return self.variance.shape[1]
+
+    @property
+    def order(self) -> int:
+        return self.mean.ar.shape[-1]
+
+    @property
+    def n_exog(self) -> int:
+        return self.mean.exog.shape[-1]
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
-        shocks = window.y - self.mean[..., None]
+        shocks = self.mean.shocks(window)
         return sum_observed(self.innovations.log_density(shocks, self.variance[..., None]), window)
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         draw = self.innovations.sample(key, regime, self.n_channels)
-        return self.mean[regime] + jnp.sqrt(self.variance[regime]) * draw
+        return self.mean.at(lags, exog)[regime] + jnp.sqrt(self.variance[regime]) * draw
 
     def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
-        return self.mean, self.variance
+        return self.mean.at(lags, exog), self.variance
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        return self.innovations.tails((y - self.mean) / jnp.sqrt(self.variance))
+        return self.innovations.tails((y - self.mean.at(lags, exog)) / jnp.sqrt(self.variance))
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
         sd = jnp.sqrt(self.variance)
-        return sd * self.innovations.shortfall((y - self.mean) / sd)
+        return sd * self.innovations.shortfall((y - self.mean.at(lags, exog)) / sd)

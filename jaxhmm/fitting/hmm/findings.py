@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.backend.numerics import if_any, log_sum_exp, safe_log
 from jaxhmm.core.constraints import Probability
 from jaxhmm.core.paths import Masks, trainable
-from jaxhmm.emissions.estimator import weighted_moments
 from jaxhmm.emissions.window import Window
 from jaxhmm.fitting.hmm.collapse import collapse
 from jaxhmm.fitting.hmm.degeneracy import Marks
@@ -53,7 +52,7 @@ def of(problem: Any, search: Multistart) -> Sorted:
     occupancy, window, marked = usage.occupancy, sample.window, Marks(*search.marked)
     weights = rough_weights(model, window, occupancy)[1]
     thin, _, constant = collapse(model.emission, occupancy, problem.of_emission)
-    order, by_variance = sorting(problem, model, weights)
+    order, by_variance = sorting(problem, model)
     ordered = model if problem.spec.sort_by is None else model.renumbered(order)
     fitted, (masks, one_regime, idle) = problem.in_data_units(ordered), _counted(problem)
     single = search.baseline.details.log_likelihood - problem.log_jacobian()
@@ -106,14 +105,14 @@ def prior_costs(table: Array, weights: Array, window: Window) -> tuple[Array, Ar
     return rows, 2 * (own - jnp.where(window.usable, table, 0).sum(1) / rows.sum()) / len(window.y)
 
 
-def sorting(problem: Any, model: Any, weights: Array) -> tuple[Int[Array, " regimes"], Array]:
+def sorting(problem: Any, model: Any) -> tuple[Int[Array, " regimes"], Array]:
     """The regimes by the first channel's level or variance; "either" takes the wider gap."""
     asked, places = problem.spec.sort_by, jnp.arange(problem.regimes)
     if asked is None:
         return places, jnp.bool(False)
     if (keys := model.emission.estimator().sort_keys()) is None:
-        mean, variance = weighted_moments(problem.sample.window, problem.by_regime(weights))
-        keys = mean[:, 0], mean[:, 0], variance[:, 0]
+        weights = problem.by_regime(problem.expect(model).weights)
+        keys = model.emission.estimator().sort_keys_on(problem.sample.window, weights)
     level, mean, variance = keys
     # The two terms of the Bhattacharyya distance, summed over all pairs of regimes.
     both = variance + variance[:, None] + 1e-30

@@ -9,11 +9,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.backend.numerics import einsum, matmul, safe_log, total
+from jaxhmm.backend.numerics import matmul, safe_log, total
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.linear.emission import is_linear
 from jaxhmm.emissions.linear.form import Linear
+from jaxhmm.emissions.recursive.base import variance_form
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, over_rows, rows_at
+from jaxhmm.inference.exact.joint import Joint
 from jaxhmm.inference.partial_rows import Conditioning
 from jaxhmm.inputs.series import Rows
+
+
+def mean_form(emission: Emission) -> Linear | None:
+    """Each regime's regression, if the emission's mean is linear in its lags."""
+    if is_linear(emission):
+        return emission.own_form()
+    form = variance_form(emission)
+    return None if form is None else form.linear()
 
 
 def companion(form: Linear, exog: Array) -> tuple[Array, Array]:
@@ -110,40 +122,30 @@ class LinearForecast(NamedTuple):
 
         return jax.lax.scan(step, _Given(probs, mean, cov), rows_at(gap, slice(1, None)))[0]
 
-    def moments(self, probs: Array, history: Array, rows: Rows, gap: int) -> tuple[Array, ...]:
-        """State probabilities, means and variances of the `rows` after the first `gap`.
-
-        The moments are kept about the overall mean, since a large level would cancel.
-        """
+    def moments(
+        self, probs: Array, history: Array, rows: Rows, gap: int, summed: bool
+    ) -> tuple[Array, Array, Array]:
+        """State probabilities, means and variances of the `rows` after the first `gap`."""
         chain, channels, future = self.chain, history.shape[1], rows_at(rows, slice(gap, None))
-        centre = history.ravel() if len(history) else jnp.zeros(channels)
-        second = jnp.zeros((chain.graph.states, len(centre), len(centre)))
-        first, (noise, heavy), unbounded = second[:, 0], self._noise(), jnp.zeros((), bool)
+        lags = history.ravel() if len(history) else jnp.zeros(channels)
+        joint = Joint.known(lags, chain.graph.states)
+        (noise, heavy), unbounded = self._noise(), jnp.zeros((), bool)
         if gap:
-            probs, mean, cov = self._through(probs, centre, rows_at(rows, slice(gap)))
+            probs, mean, cov = self._through(probs, lags, rows_at(rows, slice(gap)))
             centre, unbounded = matmul(probs, mean), jnp.any((probs > 0) & heavy)
             offset = mean - centre
             second = probs[:, None, None] * (cov + offset[..., None] * offset[:, None])
-            joint = probs, probs[:, None] * offset, second
-            probs, first, second = (chain.push(part, rows_at(future, 0)) for part in joint)
+            joint = Joint(centre, probs[:, None] * offset, second).pushed(chain, rows_at(future, 0))
+            probs = chain.push(probs, rows_at(future, 0))
         by_row = chain.state_probs(probs, future)
 
-        def step(carry: tuple, row: Rows, following: Rows, number: Array) -> tuple:
-            centre, first, second = carry
+        def step(joint: Joint, row: Rows, following: Rows, number: Array) -> tuple:
             shift, slopes = map(chain.graph.to_states, companion(self.form, exog_of(row)))
-            probs, means = by_row[number], shift + matmul(slopes, centre)
-            first = einsum("sij,sj->si", slopes, first)
-            centre = matmul(probs, means) + first.sum(0)
-            offset = means - centre
-            cross = first[:, :, None] * offset[:, None]
-            second = matmul(matmul(slopes, second), slopes.mT) + cross + cross.mT
-            second += probs[:, None, None] * offset[:, :, None] * offset[:, None]
-            second = second.at[:, :channels, :channels].add(probs[:, None, None] * noise)
-            first += probs[:, None] * offset
-            found = centre[:channels], jnp.diagonal(second.sum(0))[:channels]
-            return (centre, chain.push(first, following), chain.push(second, following)), found
+            probs = by_row[number]
+            joint = joint.after(probs, shift, slopes, probs[:, None, None] * noise)
+            return joint.pushed(chain, following), joint.moments(channels, summed)
 
-        mean, variance = over_rows(step, (centre, first, second), future)[1]
+        mean, variance = over_rows(step, joint.with_sum(channels) if summed else joint, future)[1]
         unbounded |= jnp.any((by_row > 0) & heavy, 1)
         unbounded = jnp.cumsum(unbounded) > 0 if len(history) else unbounded
         return by_row, mean, jnp.where(unbounded[:, None], jnp.inf, variance)

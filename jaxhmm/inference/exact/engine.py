@@ -20,7 +20,7 @@ from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.recursive.base import RecursiveEmission, StateAsExog
 from jaxhmm.emissions.window import Window, history_after, pushed
 from jaxhmm.inference import predictive
-from jaxhmm.inference.exact import gradient
+from jaxhmm.inference.exact import gradient, moments
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, rows_at
 from jaxhmm.inference.exact.forward_backward import outputs, solve
 from jaxhmm.inference.exact.forward_backward.evidence import Trellis, log_transitions_of
@@ -95,7 +95,8 @@ class ExactEngine(Engine):
             if len(rows.y) > 1:
                 window = Window.for_recursion(rows, belief.history)
                 states = jnp.moveaxis(emission._states(state, window), -1, 0)
-            after = emission._after(states[length - 1], rows_at(rows, length - 1))
+            history = history_after(belief.history, rows.y, length - 1)
+            after = emission._after(states[length - 1], rows_at(rows, length - 1), history)
             state = jnp.where(length > 0, after, state)
             scored = rows = rows._replace(exog=StateAsExog.joined(rows.exog, states, 1))
             if emission.conditions_on_first_row:
@@ -209,10 +210,24 @@ class ExactEngine(Engine):
         return self._simulation(belief, future).simulate(key, summarise, count)
 
     def ahead(self, belief: ExactBelief, future: Rows, key: Array, ask: Ask) -> Any:
-        return self._simulation(belief, future).ahead(key, ask)
+        return self._asked(belief, future, key, ask, summed=False)
+
+    def summed(self, belief: ExactBelief, future: Rows, key: Array, ask: Ask) -> Any:
+        return self._asked(belief, future, key, ask, summed=True)
+
+    def _asked(self, belief: ExactBelief, future: Rows, key: Array, ask: Ask, summed: bool) -> Any:
+        simulation = self._simulation(belief, future)
+        if moments.is_normal(simulation) and (found := moments.moments(simulation, key, summed)):
+            return moments.as_normal(found, key, ask)
+        return simulation.ahead(key, ask, summed)
 
     def moments(self, belief: ExactBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
-        return self._simulation(belief, future).moments(key) or super().moments(belief, future, key)
+        found = moments.moments(self._simulation(belief, future), key)
+        return found or super().moments(belief, future, key)
+
+    def summed_moments(self, belief: ExactBelief, future: Rows, key: Array) -> tuple[Array, Array]:
+        found = moments.moments(self._simulation(belief, future), key, summed=True)
+        return found[1:] if found else super().summed_moments(belief, future, key)
 
 
 class GapBelief(NamedTuple):

@@ -82,6 +82,12 @@ class LaggedEngine(Engine):
     def ahead(self, belief: LaggedBelief, future: Rows, key: Array, ask: Ask) -> Any:
         return self.exact.ahead(belief.now, future, key, ask)
 
+    def summed(self, belief: LaggedBelief, future: Rows, key: Array, ask: Ask) -> Any:
+        return self.exact.summed(belief.now, future, key, ask)
+
+    def summed_moments(self, belief: LaggedBelief, future: Rows, key: Array) -> tuple[Array, Array]:
+        return self.exact.summed_moments(belief.now, future, key)
+
     def one_step(
         self, belief: LaggedBelief, rows: Rows, length: Length, key: Array, ask: Ask
     ) -> tuple[Estimate, Any]:

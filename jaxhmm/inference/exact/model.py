@@ -17,6 +17,7 @@ from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.linear.emission import is_linear
+from jaxhmm.emissions.recursive.base import variance_form
 from jaxhmm.inference.exact import autoregression, decoding
 from jaxhmm.inference.exact.chain_ahead import ChainAhead
 from jaxhmm.inference.exact.engine import ExactEngine
@@ -337,7 +338,8 @@ class HMM(Generative):
             [1.0, 0.75, 0.5625]
         """
         plan, arrays = self.plan()
-        if not is_linear(self.member(0).emission):
+        emission = self.member(0).emission
+        if not is_linear(emission) and variance_form(emission) is None:
             raise ValueError(
                 "Impulse responses need an autoregression, "
                 f"but the emission is a {type(self.emission).__name__}."
@@ -360,7 +362,8 @@ def _responses(plan: Plan, orthogonal: bool, arrays: list[Array], rows: Rows) ->
                 None if row.covariates is None else row.covariates[:, None]
             )
 
-        ahead, form = ChainAhead(graph, log_transitions), model.emission.own_form()
+        ahead, form = ChainAhead(graph, log_transitions), autoregression.mean_form(model.emission)
+        assert form is not None
         return autoregression.responses(form, ahead, compiled.as_floats(rows), orthogonal)
 
     return compiled.over_batch(one, [arrays, rows], [plan.batch_shape, rows.y.shape[:-2]])

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.backend.numerics import matmul
-from jaxhmm.core.distributions import Ask, Draws, asking
+from jaxhmm.core.distributions import Ask, of_running_sums
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission, one_row
 from jaxhmm.emissions.linear.emission import is_linear
-from jaxhmm.emissions.recursive.base import StateAsExog
+from jaxhmm.emissions.recursive.base import StateAsExog, variance_form
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference import partial_rows, predictive
-from jaxhmm.inference.exact.autoregression import LinearForecast, companion
+from jaxhmm.inference.exact.autoregression import companion, mean_form
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, next_rows, over_rows, rows_at
 from jaxhmm.inference.exact.forward_backward.paths import draw_index, follow
 from jaxhmm.inputs.series import Rows
@@ -40,25 +40,25 @@ class Simulation(NamedTuple):
     gap: int = 0
 
     @property
-    def _is_memoryless(self) -> bool:
+    def is_memoryless(self) -> bool:
         return not self.emission.order and self.past.recursion is None
 
-    def _exog(self, past: DrawInputs, row: Rows) -> Array:
+    def exog(self, past: DrawInputs, row: Rows) -> Array:
         if past.recursion is None:
             return exog_of(row)
         return StateAsExog.joined(row.exog, past.recursion)
 
-    def _regime(self, state: Array) -> Array:
+    def regime(self, state: Array) -> Array:
         return state if self.emission.memory else state // self.chain.graph.width
 
     def _emit(self, key: Array, state: Array, past: DrawInputs, row: Rows) -> Array:
-        drawn = self.emission.sample(key, self._regime(state), past.history, self._exog(past, row))
+        drawn = self.emission.sample(key, self.regime(state), past.history, self.exog(past, row))
         return jnp.reshape(drawn, row.y.shape).astype(past.history.dtype)
 
     def _after(self, past: DrawInputs, y: Array, row: Rows) -> DrawInputs:
         recursion = past.recursion
         if isinstance(self.emission, StateAsExog):
-            recursion = self.emission.emission._after(recursion, row._replace(y=y))  # type: ignore[arg-type]
+            recursion = self.emission.emission._after(recursion, row._replace(y=y), past.history)  # type: ignore[arg-type]
         return DrawInputs(pushed(past.history, y), recursion)
 
     def sample(self, key: Array, started: Any) -> tuple[Int[Array, " rows"], Array]:
@@ -73,7 +73,7 @@ class Simulation(NamedTuple):
         later = follow(advance, state, (uniforms, next_rows(self.rows)), graph.states)
         states = jnp.concatenate([state[None], later[:-1]])
         keys, past = jax.random.split(row_key, len(states)), self.past
-        if self._is_memoryless:
+        if self.is_memoryless:
             y = jax.vmap(self._emit, (0, 0, None, 0))(keys, states, past, self.rows)
             return states // graph.width, y
 
@@ -88,19 +88,19 @@ class Simulation(NamedTuple):
     def _resting_history(self, state: Array) -> Array:
         """Row 0's lags: the mean of its regime, or zeros if that has none."""
         emission, graph = self.emission, self.chain.graph
-        if not is_linear(emission):
+        if not emission.order or (form := mean_form(emission)) is None:
             return emission.first_lags()
         if emission.memory:
             path = jnp.unravel_index(state, (graph.regimes,) * (emission.memory + 1))
             return emission.mean.reshape(graph.regimes, -1)[jnp.stack(path[1:])]  # type: ignore[attr-defined]
-        shift, slopes = companion(emission.linear(), exog_of(rows_at(self.rows, 0)))
+        shift, slopes = companion(form, exog_of(rows_at(self.rows, 0)))
         shift, slopes = shift[state // graph.width], slopes[state // graph.width]
         # Doubling: the fixed point is the sum of slopes^n shift, where that converges.
         for _ in range(14):
             shift, slopes = shift + matmul(slopes, shift), matmul(slopes, slopes)
         return jnp.where(jnp.abs(slopes).max() < 1e-3, shift.reshape(self.past.history.shape), 0)
 
-    def _paths(self, key: Array, count: int, summarise: Callable[..., Any]) -> Any:
+    def paths(self, key: Array, count: int, summarise: Callable[..., Any]) -> Any:
         """`summarise(y, states, pasts, row)` of each row after the gap, stacked."""
         first_key, key = jax.random.split(key)
         states = _stratified(first_key, jnp.exp(self.log_first), count)
@@ -117,13 +117,13 @@ class Simulation(NamedTuple):
             carry: tuple[Array, DrawInputs], row: Rows, following: Rows, number: Array
         ) -> tuple:
             chain_key, row_key, pick_key = jax.random.split(jax.random.fold_in(key, number), 3)
-            if is_linear(self.emission):
+            if is_linear(self.emission) or variance_form(self.emission) is not None:
                 logs = jax.vmap(self._log_density, (0, 0, None))(*carry, row)
                 picked = _stratified(pick_key, jax.nn.softmax(jnp.where(number, logs, 0)), count)
                 carry = jax.tree.map(lambda array: array[picked], carry)
 
             def complete(key: Array, state: Array, past: DrawInputs) -> Array:
-                given = self._regime(state), row.y, past.history, self._exog(past, row)
+                given = self.regime(state), row.y, past.history, self.exog(past, row)
                 return partial_rows.completed(self.emission, key, *given)
 
             y = jax.vmap(complete)(jax.random.split(row_key, count), *carry)
@@ -143,71 +143,46 @@ class Simulation(NamedTuple):
         return over_rows(step, carry, self.rows, slice(self.gap, None))[1]
 
     def _log_density(self, state: Array, past: DrawInputs, row: Rows) -> Array:
-        table = self.emission.log_table(one_row(row.y, past.history, self._exog(past, row)))
-        return table[self._regime(state), 0]
+        table = self.emission.log_table(one_row(row.y, past.history, self.exog(past, row)))
+        return table[self.regime(state), 0]
 
-    def _state_probs(self) -> Float[Array, "horizon states"]:
+    def state_probs(self) -> Float[Array, "horizon states"]:
         return self.chain.state_probs(jnp.exp(self.log_first), self.rows)[self.gap :]
 
     def _exactly(self, key: Array, ask: Ask, count: int | None = None) -> Any:
         """`ask` of the first rows, as long as they depend on no row that is yet to be drawn."""
-        probs, rows = self._state_probs()[:count], rows_at(self.rows, slice(count))
+        probs, rows = self.state_probs()[:count], rows_at(self.rows, slice(count))
         if self.past.recursion is not None:
-            rows = rows._replace(exog=self._exog(self.past, rows_at(rows, 0))[None])
+            rows = rows._replace(exog=self.exog(self.past, rows_at(rows, 0))[None])
         probs = probs if self.emission.memory else self.chain.by_regime(probs)
         return predictive.each_row(
             self.emission, probs, rows, self.past.history, key, ask, FORECAST_PATHS
         )
 
-    def _refined(self, key: Array, ask: Ask, simulated: Callable[[], Any]) -> Any:
+    def refined(
+        self, key: Array, ask: Ask, simulated: Callable[[], Any], summed: bool = False
+    ) -> Any:
         """Exact answers for the rows that have them, and `simulated` ones for the rest."""
         if self.gap:
             return simulated()
-        if self._is_memoryless or len(self.rows.y) == 1:
+        if (self.is_memoryless and not summed) or len(self.rows.y) == 1:
             return self._exactly(key, ask)
         first = self._exactly(key, ask, 1)
         return jax.tree.map(lambda rest, own: rest.at[:1].set(own), simulated(), first)
 
     def simulate(self, key: Array, summarise: Callable[[Array], Any], count: int) -> tuple:
-        probs = self.chain.by_regime(self._state_probs())
-        return probs, self._paths(key, count, lambda y, *_: summarise(y))
+        probs = self.chain.by_regime(self.state_probs())
+        return probs, self.paths(key, count, lambda y, *_: summarise(y))
 
-    def ahead(self, key: Array, ask: Ask) -> Any:
+    def ahead(self, key: Array, ask: Ask, summed: bool) -> Any:
         def simulated() -> Any:
+            if summed:
+                return of_running_sums(self.paths(key, FORECAST_PATHS, lambda y, *_: y), ask)
             draws = partial(predictive.as_draws, self.emission)
-            return self._paths(key, FORECAST_PATHS, lambda y, *_: ask(draws(y)))
+            return self.paths(key, FORECAST_PATHS, lambda y, *_: ask(draws(y)))
 
-        exact = predictive.has_cdf(self.emission, self._exog(self.past, rows_at(self.rows, 0)))
-        return self._refined(key, ask, simulated) if exact else simulated()
-
-    def moments(self, key: Array) -> tuple[Array, Any, Any] | None:
-        """Regime probabilities, means and variances; `None` if only plain draws can give them."""
-        emission, past = self.emission, self.past
-        if is_linear(emission):
-            forecast = LinearForecast(emission.linear(), self.chain)
-            probs, *found = forecast.moments(jnp.exp(self.log_first), past.history, *self[-2:])
-            return self.chain.by_regime(probs), *found  # type: ignore[return-value]
-        probs = self.chain.by_regime(self._state_probs())
-        if not emission.traits.can_sample:
-            return probs, None, None
-        if emission.moments(past.history, self._exog(past, rows_at(self.rows, 0))) is None:
-            return None
-
-        # Averages of each path's own moments, which are far less noisy than those of its draws.
-        def averaged(y: Array, states: Array, pasts: DrawInputs, row: Rows) -> tuple[Array, Array]:
-            def one(state: Array, past: DrawInputs) -> Any:
-                found = emission.moments(past.history, self._exog(past, row))
-                return jax.tree.map(lambda array: array[self._regime(state)], found)
-
-            means, variances = jax.vmap(one)(states, pasts)
-            mean, spread = predictive.as_draws(emission, means).moments()
-            return mean + 0 * past.history.sum(), spread + Draws(variances).moments()[0]
-
-        def simulated() -> Any:
-            return self._paths(key, FORECAST_PATHS, averaged)
-
-        mean, variance = self._refined(key, asking("moments", None), simulated)
-        return probs, mean, variance
+        exact = predictive.has_cdf(self.emission, self.exog(self.past, rows_at(self.rows, 0)))
+        return self.refined(key, ask, simulated, summed) if exact else simulated()
 
 
 def _stratified(key: Array, probs: Float[Array, " choices"], count: int) -> Int[Array, " count"]:

@@ -134,7 +134,7 @@ def test_pooling_a_batch_of_models_mixes_their_forecasts():
     ahead = forecasting.pooled(each(np.array([[-5.0], [5.0]])).forecast([0.0], 2))
     assert_allclose(ahead.variance, 26, rtol=1e-6)
     assert_allclose(ahead.quantiles(0.25), -5, atol=0.03)
-    assert_allclose(ahead.cumulative().variance[1], 102, rtol=0.01)
+    assert_allclose(ahead.cumulative().variance[1], 102, rtol=1e-6)
 
 
 def test_impulse_responses_average_the_products_over_paths_of_regimes():

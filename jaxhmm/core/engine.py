@@ -118,7 +118,14 @@ class Engine(eqx.Module):
 
     def summed_moments(self, belief: Belief, future: Rows, key: Array) -> tuple[Array, Array]:
         """The means and the variances of those sums."""
-        return Engine.summed(self, belief, future, key, asking("moments", None))
+        arrays, rest = eqx.partition(self, eqx.is_array)
+
+        @jax.custom_batching.sequential_vmap  # a series' paths take megabytes
+        def simulated(arrays: Engine, belief: Belief, future: Rows, key: Array) -> Any:
+            engine = eqx.combine(arrays, rest)
+            return Engine.summed(engine, belief, future, key, asking("moments", None))
+
+        return simulated(arrays, belief, future, key)
 
     def one_step(
         self, belief: Belief, rows: Rows, length: Length, key: Array, ask: Ask

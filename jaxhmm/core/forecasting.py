@@ -300,11 +300,15 @@ def _moments(
         status = _judged(plan, arrays, jnp.maximum(status, screened), found[1])
         return *jax.tree.map(partial(blank_if, status != 0), found), status
 
-    batch = plan.batch_shape or state.status.shape or future.y.shape[:-2]
-    member = [array[(0,) * len(plan.batch_shape)] for array in arrays]
-    if batch and future.y.shape[-2] > 1 and plan.engine(member).draws_for_moments:
+    if _batch_draws_for_moments(plan, arrays, state, future):
         one = jax.custom_batching.sequential_vmap(one)
     return over_series(one, plan, arrays, state, (gap, future), key)
+
+
+def _batch_draws_for_moments(plan: Plan, arrays: list[Any], state: State, future: Rows) -> bool:
+    batch = plan.batch_shape or state.status.shape or future.y.shape[:-2]
+    member = [array[(0,) * len(plan.batch_shape)] for array in arrays]
+    return bool(batch) and future.y.shape[-2] > 1 and plan.engine(member).draws_for_moments
 
 
 @traces.kept(4)
@@ -321,8 +325,6 @@ def _ahead(
     future: Rows,
     key: Array | None,
 ) -> Any:
-    # One series at a time: its paths take megabytes.
-    @jax.custom_batching.sequential_vmap
     def one(arrays: list[Any], state: State, rows: tuple, key: Array) -> Any:
         engine, belief = _start(plan, arrays, state, rows[0], key)
         future, ask = compiled.as_floats(rows[1]), asking(question, levels)
@@ -335,6 +337,9 @@ def _ahead(
         # Paths come sorted by their first regime, but any few should be a fair sample.
         return by_row[:, np.random.default_rng(0).permutation(count).astype(np.int32)]
 
+    # One series at a time: its paths take megabytes.
+    if question != "moments" or _batch_draws_for_moments(plan, arrays, state, future):
+        one = jax.custom_batching.sequential_vmap(one)
     found = over_series(one, plan, arrays, state, (gap, future), key)
     return arranged(question, levels, blanked(status, found))
 

@@ -233,6 +233,7 @@ class Garch(RecursiveEmission):
 
     def _known(self, window: Window) -> Bool[Array, "channels ..."]:
         """The values whose shocks can be worked out."""
+        assert window.has_inputs is not None
         return window.seen & window.has_inputs if self.order or self.n_exog else window.seen
 
     def _states(self, first: Each, window: Window) -> Rowwise:
@@ -252,8 +253,8 @@ class Garch(RecursiveEmission):
     def _variance_form(self) -> VarianceForm:
         has_means = any(np.ndim(getattr(self, name)) for name in ("mean", *SLOPES))
         return VarianceForm(
-            self._mean(),
-            *map(self._each, ("omega", "alpha", "beta", "gamma")),
+            mean=self._mean(),
+            **{name: self._each(name) for name in ("omega", "alpha", "beta", "gamma")},
             downside=jnp.broadcast_to(self._innovations().downside(), self._each("omega").shape),
             long_run=self.initial_state(),
             signs_differ=self.gamma is not None and self.n_regimes > 1 and has_means,

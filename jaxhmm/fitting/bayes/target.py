@@ -162,7 +162,7 @@ class AsMixture(NamedTuple):
 def as_mixture(target: Target, arrays: list[Any], occupancy: Array) -> AsMixture:
     problem, model, window = target.problem(), target.spec.plan.model(arrays), target.sample.window
     table, weights, _ = findings.rough_weights(model, window, occupancy)
-    order = findings.sorting(problem, model, weights)[0]
+    order = findings.sorting(problem, model)[0]
     return AsMixture(gentle_strength(table, weights, window), order, problem.by_regime(weights))
 
 

@@ -17,7 +17,7 @@ from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Gaussian
-from jaxhmm.emissions.recursive.base import RecursiveEmission, StateAsExog
+from jaxhmm.emissions.recursive.base import RecursiveEmission, StateAsExog, variance_form
 from jaxhmm.emissions.window import Window, history_after, pushed
 from jaxhmm.inference import predictive
 from jaxhmm.inference.exact import gradient, moments
@@ -155,6 +155,8 @@ class ExactEngine(Engine):
 
     @property
     def draws_for_moments(self) -> bool:
+        if (form := variance_form(self.emission)) is not None:
+            return form.signs_differ or self.emission.order > 0
         return isinstance(self.emission, RecursiveEmission)
 
     def noise(self) -> Array | None:

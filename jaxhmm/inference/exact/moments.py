@@ -1,5 +1,6 @@
 """The means and variances of the rows ahead and of their sums, and what follows from them alone."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,6 +26,8 @@ from jaxhmm.inference.exact.simulation import DrawInputs, Simulation
 from jaxhmm.inference.exact.volatility import Expected, GarchForecast
 from jaxhmm.inputs.series import Rows
 
+# For `sign_terms`. They are a small part of a variance, which these give to about 0.1%.
+SIGN_PATHS = 2**15
 Moments = tuple[Float[Array, "horizon regimes"], Any, Any]
 
 
@@ -51,8 +54,8 @@ def moments(ahead: Simulation, key: Array, summed: bool = False) -> Moments | No
         found = emission._joined([part and part[1:] for part in parts])
         return found and (probs, *found)
     if not summed:
-        simulated = ahead.refined(key, asking("moments", None), lambda: _averaged(ahead, key))
-        return probs, *simulated
+        mean, variance = ahead.refined(key, asking("moments", None), lambda: _averaged(ahead, key))
+        return probs, mean, variance
     if ahead.is_memoryless and not circular_channels(emission).any():
         return probs, *_of_sums(ahead)
     return None
@@ -86,13 +89,14 @@ def _of_garch(ahead: Simulation, form: VarianceForm, key: Array, summed: bool) -
     forecast, count, gap = GarchForecast(form, ahead.chain), ahead.chain.graph.states, ahead.gap
 
     def signs(y: Array, states: Array, pasts: DrawInputs, row: Rows) -> Array:
-        terms = jax.vmap(lambda *path: volatility.sign_terms(form, *path, exog_of(row)))
-        return volatility.by_state(terms(y, ahead.regime(states), pasts.history), states, count)
+        terms = jax.vmap(partial(volatility.sign_terms, form), (0, 0, 0, None))
+        found = terms(y, ahead.regime(states), pasts.history, exog_of(row))
+        return volatility.by_state(found, states, count)
 
     def onwards(start: Expected, own: Simulation, blank: int) -> Moments:
         rows = rows_at(own.rows, slice(own.gap, None))
         needed = form.signs_differ and len(rows.y) > 1
-        found = own.paths(key, FORECAST_PATHS, signs) if needed else None
+        found = own.paths(key, SIGN_PATHS, signs) if needed else None
         return forecast.moments(start, rows, blank, found, summed)
 
     start = Expected.known(jnp.exp(ahead.log_first), *ahead.past)  # type: ignore[arg-type]

@@ -31,6 +31,15 @@ def test_a_heavy_tailed_garch_has_its_variance_whatever_the_key(wide):
     assert_allclose(found, [expected, expected.cumsum()], rtol=1e-10 if wide else 1e-4)
 
 
+@pytest.mark.slow
+def test_the_variance_of_a_sum_has_a_gradient_in_a_batch():
+    def variance(omega):
+        model = jh.HMM(ONE, jh.Garch(omega[None], 0.1, 0.8))
+        return model.forecast([np.nan], 10).cumulative().variance[-1, 0]
+
+    assert_allclose(jax.vmap(jax.grad(variance))(np.array([0.1, 3.0])), 100)
+
+
 def by_quadrature(model, y, horizon, nodes):
     """The moments of the rows and of their sums, over all regimes and a grid of Gaussian noise."""
     emission, state = model.emission, model.filter(y).state.belief
@@ -150,6 +159,13 @@ def test_the_variance_of_a_sum_is_exact(kind):
     found = model.forecast(y, 3).cumulative()
     expected = sums_over_regimes(model, y, level, ar, noise)
     assert_allclose([found.mean[-1, -1], found.variance[-1, -1]], expected, rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_sums_with_no_closed_form_have_the_variance_of_each_series_paths():
+    emission = jh.ZeroInflated(jh.Autoregression([0.0], [[0.9]], [1.0]), [0.3])
+    sums = jh.HMM(ONE, emission).forecast(np.array([[[1.0]], [[9.0]]]), 3).cumulative()
+    assert_allclose(sums.variance[:, 1:], np.var(sums.paths, 1)[:, 1:], rtol=1e-9)
 
 
 def test_the_variance_of_a_long_sum_at_a_high_level_is_right_in_float32():

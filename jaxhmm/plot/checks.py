@@ -13,6 +13,7 @@ from scipy import special
 from jaxhmm import metrics
 from jaxhmm.core.model import Model
 from jaxhmm.core.results import Fit
+from jaxhmm.inference.exact.decoding import spread_residuals
 from jaxhmm.inputs.series import SeriesLike, SeriesList, SideInput
 from jaxhmm.plot import histograms
 from jaxhmm.plot.signals import most_probable, read_for, regime_labels, smoother_of
@@ -47,7 +48,7 @@ def diagnostics(
         exog: The regressors of `y`.
         covariates: Its covariates.
         labels: Its known regimes.
-        key: A random key, for the particle engine.
+        key: A random key, for the particle engine and for the surprises of counts.
         time: Numbers or dates, one for each row. By default the index or the date column of `y`.
         names: The channels' names. By default the columns of `y`.
         regime_names: The legend. By default the model's names.
@@ -66,6 +67,10 @@ def diagnostics(
     residuals = None
     if fitted is not None and fitted.has_cdf and hasattr(model, "residuals"):
         residuals = signals.joined(model.residuals(signals.y, **inputs))
+        spread = model.apply(spread_residuals, signals.y, **keyed)
+        surprises = _sizes(signals.joined(spread, lambda result: result.values))
+    else:
+        surprises = _less_regime_means(scores, best, n_regimes)
 
     count = min(len(signals.names), MOST_CHANNELS)
     figure = canvas(figure, 5.6 if residuals is None else 7.6, title)
@@ -84,7 +89,7 @@ def diagnostics(
     _spells(axes, best, n_regimes, series)
     heading(axes, "Spells; dashes are geometric" if count < 3 else "Spells")
     axes = figure.add_subplot(grid[-1, -1])
-    _autocorrelation(axes, scores, best, n_regimes, series)
+    _autocorrelation(axes, surprises, series)
     heading(axes, "Surprises should not cluster" if count < 3 else "Surprises")
     discrete = [support.discrete for support in fitted.emission.support] if fitted else []
     for channel in range(count if residuals is not None else 0):
@@ -135,15 +140,27 @@ def _spells(axes: Axes, regimes: np.ndarray, n_regimes: int, series: np.ndarray)
     finish(axes, "share lasting this long")
 
 
-def _autocorrelation(
-    axes: Axes, scores: np.ndarray, regimes: np.ndarray, n_regimes: int, series: np.ndarray
-) -> None:
-    """Of the scores less their regime's mean: clusters are a volatility that the model lacks."""
-    known = np.isfinite(scores)
-    left = np.zeros(len(scores))
+def _sizes(residuals: np.ndarray) -> np.ndarray:
+    """How far each row's residuals exceed their usual size.
+
+    Unlike a log density, this holds nothing that the model foresaw, such as a GARCH's variance.
+    """
+    sizes = np.ma.masked_invalid(np.abs(residuals))
+    return (sizes - sizes.mean(0)).sum(1).filled(np.nan)
+
+
+def _less_regime_means(scores: np.ndarray, regimes: np.ndarray, n_regimes: int) -> np.ndarray:
+    """The surprises of a model that has no residuals."""
+    left = np.full(len(scores), np.nan)
     for regime in range(n_regimes):
-        if (own := known & (regimes == regime)).any():
+        if (own := np.isfinite(scores) & (regimes == regime)).any():
             left[own] = scores[own] - scores[own].mean()
+    return left
+
+
+def _autocorrelation(axes: Axes, surprises: np.ndarray, series: np.ndarray) -> None:
+    """Clusters are a volatility that the model lacks."""
+    known, left = np.isfinite(surprises), np.nan_to_num(surprises)
     lags = np.arange(1, min(MOST_LAGS, len(left) // 4) + 1)
     if left.any():
         chance = 1.96 / np.sqrt(known.sum())

@@ -97,6 +97,23 @@ def test_diagnostics_show_a_volatility_that_the_model_lacks():
     assert abs(steady) < 0.1 < changing
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["garch", "counts", "channels"])
+def test_diagnostics_show_no_clusters_in_what_the_model_foresaw(kind):
+    slow, exog = np.sin(np.arange(2000) / 60)[:, None], None
+    emission = jh.Garch([0.02], [0.03], [0.88], gamma=[0.12], dof=[7])
+    if kind == "counts":
+        emission, exog = jh.Poisson([0.3], exog=[[3.0]]), slow
+    elif kind == "channels":
+        emission = jh.Gaussian([[0.0, 0.0]], [[1.0, 50.0]])
+    model = jh.HMM(jh.MarkovChain([[1.0]]), emission)
+    y = np.array(model.sample(jax.random.key(0), 2000, exog=exog)[1])
+    y[:, 1:] = np.where(slow > 0, y[:, 1:], np.nan)  # a second channel is there only at times
+    panels = jh.plot.diagnostics(y, model, exog=exog).axes
+    bars = next(axes for axes in panels if axes.get_xlabel() == "lag").containers[0]
+    assert sum(abs(bar.get_height()) > 1.96 / 2000**0.5 for bar in bars) <= 4
+
+
 def test_a_missing_row_is_a_gap_in_the_diagnostics_and_no_dip():
     values, gaps = simulated().y.to_numpy(), np.arange(120) % 7 == 3
     axes = jh.plot.diagnostics(np.where(gaps, np.nan, values), known_model()).axes[0]

@@ -47,17 +47,32 @@ def predicted(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key:
     return _answer(_total(terms, length), _to_regimes(engine, logs))
 
 
-def residuals(engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array) -> tuple:
+def residuals(
+    engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array, spread: bool = False
+) -> tuple:
+    """A value with a probability of its own is put midway in it or, with `spread`, at random."""
     problem = engine.problem(belief, rows, length)
     terms, logs = engine.log_predicted(problem)
     probs = jnp.exp(logs) if engine.emission.memory else _to_regimes(engine, logs)
     window = problem.emission.window(problem.rows, problem.history)
     tails = jax.vmap(problem.emission.tails, -1)(window.y, window.lags, window.exog)
+    if spread:
+        half = jax.vmap(problem.emission.cdf, -1)(window.y, window.lags, window.exog) - tails[0]
+        half = half.reshape(*probs.shape, -1)
+        shift = half * jax.random.uniform(key, half[:, :1].shape, half.dtype, -1, 1)
+        tails = tails[0].reshape(half.shape) + shift, tails[1].reshape(half.shape) - shift
     below, above = (einsum("tk,tkd->td", probs, tail.reshape(*probs.shape, -1)) for tail in tails)
     # From the nearer tail, where the probability has its digits.
     nearer = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(probs.dtype).tiny))
     scores = jnp.where(below < above, nearer, -nearer)
     return _answer(_total(terms, length), jnp.where(window.observed.T, scores, jnp.nan))
+
+
+def spread_residuals(
+    engine: ExactEngine, belief: Any, rows: Rows, length: Length, key: Array
+) -> tuple:
+    """Residuals that are independent and standard normal under the model, even those of counts."""
+    return residuals(engine, belief, rows, length, key, spread=True)
 
 
 @dataclasses.dataclass(frozen=True)

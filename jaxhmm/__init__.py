@@ -52,6 +52,7 @@ _HOMES = {
     "fitting.bayes.fit": ("fit_bayes",),
     "emissions.recursive.base": ("RecursiveEmission",),
     "emissions.recursive.garch": ("Garch",),
+    "evaluation.bands": ("impulse_response_bands",),
     "evaluation.likelihood_ratio": ("likelihood_ratio_test",),
     "storage": ("load", "save"),
 }
@@ -114,6 +115,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.emissions.recursive.base import RecursiveEmission as RecursiveEmission
     from jaxhmm.emissions.recursive.garch import Garch as Garch
     from jaxhmm.evaluation.backtest import walk_forward as walk_forward
+    from jaxhmm.evaluation.bands import impulse_response_bands as impulse_response_bands
     from jaxhmm.evaluation.likelihood_ratio import likelihood_ratio_test as likelihood_ratio_test
     from jaxhmm.evaluation.sweep import sweep as sweep
     from jaxhmm.fitting.bayes.fit import fit_bayes as fit_bayes

@@ -16,6 +16,7 @@ from jaxhmm.backend.numerics import cast_floats, float_dtype, matmul
 from jaxhmm.chains.covariate import CovariateChain
 from jaxhmm.core.estimation import column_name
 from jaxhmm.core.results import Fit
+from jaxhmm.evaluation.bands import delta_errors, has_bands, impulse_response_bands, tails_of
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Option
@@ -57,8 +58,7 @@ def effects(
         raise InputError("This model has no effects; fit it with ", Option("covariates"), ".")
     if model.batch_shape:
         raise ValueError("A figure shows one fit, but this is a batch; pass `fit[i]`.")
-    if not 0 < level < 1:
-        raise InputError(Option("level"), f" must lie between 0 and 1, not {level!r}.")
+    tails = tails_of(level)
     values, count = _covariates_of(fit, model, covariates), chain.n_covariates
     own = model.names.covariate_columns
     names = names or [column_name(own, "covariate", number) for number in range(count)]
@@ -67,7 +67,7 @@ def effects(
 
     spans = np.linspace(np.nanmin(values, 0), np.nanmax(values, 0), POINTS).T
     grid = np.where(np.eye(count, dtype=bool)[:, None], spans[..., None], np.nanmean(values, 0))
-    curves, band = _curves(fit, cast_floats(chain), grid.astype(float_dtype()), level)
+    curves, band = _curves(fit, cast_floats(chain), grid.astype(float_dtype()), tails)
     rows = -(-count // 3)
     figure = canvas(figure, 1 + 2.8 * rows, title)
     cells = figure.add_gridspec(rows, min(count, 3))
@@ -82,9 +82,14 @@ def effects(
         axes.set(ylim=(0, 1), xmargin=0)
         label_x(axes, name)
         finish(axes, "" if number % 3 else "stationary probability")
-    keys = [] if band is None else [Patch(facecolor="0.85", label=f"{100 * level:g}% band")]
-    legend(figure, regime_labels(model, regime_names, chain.n_regimes), *keys)
+    legend(figure, regime_labels(model, regime_names, chain.n_regimes), *_band_key(band, level))
     return figure  # type: ignore[return-value]
+
+
+def _band_key(band: np.ndarray | None, level: float | None) -> list[Patch]:
+    if band is None or level is None:
+        return []
+    return [Patch(facecolor="0.85", label=f"{100 * level:g}% band")]
 
 
 def _covariates_of(fit: Any, model: HMM, given: Any) -> np.ndarray:
@@ -125,10 +130,9 @@ def _with_slopes(chain: CovariateChain, grid: Array) -> tuple[Array, dict[str, A
 
 
 def _curves(
-    fit: Any, chain: CovariateChain, grid: np.ndarray, level: float
+    fit: Any, chain: CovariateChain, grid: np.ndarray, tails: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The probabilities over the grid, and their (low, high) band if the fit has one."""
-    tails = np.array([1 - level, 1 + level]) / 2
     if hasattr(fit, "draws"):
         stride = -(-len(fit.draws.chain.intercept) // MOST_DRAWS)
         some = jax.tree.map(lambda leaf: np.asarray(leaf)[::stride], fit.draws.chain)
@@ -137,17 +141,10 @@ def _curves(
     probs, slopes = jax.device_get(_with_slopes(chain, grid))
     if not hasattr(fit, "covariance") or chain.n_regimes == 1:
         return probs, None
-    fields = list(slopes)
-    slopes = np.concatenate([slopes[name].reshape(*probs.shape, -1) for name in fields], -1)
-    # Of all the entries, since `fit.covariance()` leaves out those that are tied to others.
-    places = fit._coordinates.shaped(np.arange(fit._coordinates.size))
-    own = np.concatenate([places[f"chain.{name}"].ravel() for name in fields])
-    covariance, at_bound = fit._known(robust=False)
-    covariance = np.where(at_bound | at_bound[:, None], 0, covariance)[np.ix_(own, own)]
-    variance = np.einsum("...i,ij,...j->...", slopes, covariance, slopes)
-    if not np.isfinite(variance).any():
+    errors = delta_errors(fit, {f"chain.{name}": a for name, a in slopes.items()}, robust=False)
+    if not np.isfinite(errors).any():
         return probs, None
-    margin = np.multiply.outer(special.ndtri(tails), np.sqrt(np.abs(variance)))
+    margin = np.multiply.outer(special.ndtri(tails), errors)
     return probs, special.expit(special.logit(probs.astype(float)) + margin)
 
 
@@ -157,6 +154,7 @@ def impulse_responses(
     *,
     orthogonal: bool = False,
     covariates: SideInput = None,
+    level: float | None = 0.95,
     names: Sequence[str] | None = None,
     regime_names: Sequence[str] | None = None,
     title: str | None = None,
@@ -165,19 +163,23 @@ def impulse_responses(
     """Each channel's response to a shock in each channel, with a line for each starting regime.
 
     Args:
-        model: An autoregression, or its fit. The first six channels are drawn.
+        model: An autoregression, or its fit, which gives bands. The first six channels are drawn.
         horizon: How many rows, with the shock's own as the first.
         orthogonal: Whether the shocks are uncorrelated and of one standard deviation.
         covariates: The drivers of the transitions into those rows, if there are any.
+        level: The probability inside the bands of `impulse_response_bands`; `None` for no bands.
         names: The channels' names. By default the model's.
         regime_names: The legend. By default the model's names.
         title: A heading.
         figure: A matplotlib `Figure` or `SubFigure` to draw on. By default a new one.
     """
     own: Any = getattr(model, "model", model)
-    found = np.asarray(own.impulse_responses(horizon, orthogonal=orthogonal, covariates=covariates))
+    options: Any = {"orthogonal": orthogonal, "covariates": covariates}
+    found, band = np.asarray(own.impulse_responses(horizon, **options)), None
     if found.ndim != 4:
         raise ValueError("A figure shows one model, but this is a batch; pass `fit[i]`.")
+    if level is not None and has_bands(model):
+        band = np.array(impulse_response_bands(model, horizon, level=level, **options)[1:])  # type: ignore[arg-type]
     width = found.shape[-1]
     names = names or [column_name(own.names.columns, "channel", d) for d in range(width)]
     if len(names) != width:
@@ -186,12 +188,16 @@ def impulse_responses(
     figure = canvas(figure, max(3.8, 1 + 1.8 * count), title)
     panels = figure.subplots(count, count, sharex=True, squeeze=False)
     for (response, shock), axes in np.ndenumerate(panels):
-        for curve, colour in zip(found[:, :, response, shock], colours(len(found)), strict=True):
+        for regime, colour in enumerate(colours(len(found))):
+            curve = found[regime, :, response, shock]
             axes.plot(curve, color=colour, marker="." if horizon < 30 else None)
+            if band is not None:
+                ends = band[:, regime, :, response, shock]
+                axes.fill_between(range(horizon), *ends, color=colour, alpha=0.2, lw=0)
         axes.axhline(0, color=INK, linewidth=0.6)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         heading(axes, f"{names[shock]} → {names[response]}")
         finish(axes, "")
         label_x(axes, "rows after the shock" * (response == count - 1))
-    legend(figure, regime_labels(own, regime_names, len(found)))
+    legend(figure, regime_labels(own, regime_names, len(found)), *_band_key(band, level))
     return figure  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""Scores of estimated regimes, and of forecast quantiles. Each can be traced.
+"""Scores of estimated regimes, and scores and tests of forecasts. Each can be traced.
 
 `truth` is (..., T): integers with -1 for unknown or, against a `Posterior` that has regime names,
 words. The estimate is a `Posterior` or its `.regimes` or `.probs`. A batch gives one score for
@@ -7,6 +7,7 @@ none left, such as one that failed, scores NaN.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxhmm import significance
 from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.core.parameters import check_count
@@ -22,6 +24,7 @@ from jaxhmm.core.results import Posterior, read_levels
 from jaxhmm.inputs import frames, labels, series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import SeriesLike, SeriesList
+from jaxhmm.significance import Comparison, ShortfallTest
 
 # How many regimes relabelling allows for when the regimes are traced and no count is given.
 TRACED_REGIMES = 32
@@ -123,13 +126,14 @@ def log_score(truth: Truth, probs: Estimated) -> Float[Array, "..."]:
 
 
 def predictive_densities(posterior: Posterior) -> np.ndarray:
-    """`log_predictive` on the host, with NaN for rows that add nothing, such as lags and gaps.
+    """`log_predictive` with NaN for rows that add nothing, such as lags and gaps.
 
     Args:
         posterior: The result of a filter, a smoother or `walk_forward`.
     """
-    terms = np.asarray(posterior.log_predictive)
-    return np.where(terms == 0, np.nan, terms)
+    library: Any = jnp if is_traced(posterior.log_predictive) else np
+    terms = library.asarray(posterior.log_predictive)
+    return library.where(terms == 0, np.nan, terms)
 
 
 class Coverage(NamedTuple):
@@ -167,7 +171,7 @@ def pinball_loss(y: Truth, quantile: Truth, q: ArrayLike | list[float]) -> Float
         >>> float(jh.metrics.pinball_loss([1.0, -3.0], [-1.0, -1.0], 0.25))
         1.0
     """
-    return _score_quantiles(_pinball, y, quantile, q)
+    return _score_quantiles(_pinball, y, q, quantile=quantile)
 
 
 def coverage_test(y: Truth, quantile: Truth, q: ArrayLike | list[float]) -> Coverage:
@@ -187,7 +191,88 @@ def coverage_test(y: Truth, quantile: Truth, q: ArrayLike | list[float]) -> Cove
         >>> int(found.rows), bool(found.kupiec < 0.001)
         (1000, True)
     """
-    return _score_quantiles(_coverage, y, quantile, q)
+    return _score_quantiles(_coverage, y, q, quantile=quantile)
+
+
+def shortfall_test(
+    y: Truth, quantile: Truth, shortfall: Truth, q: ArrayLike | list[float]
+) -> ShortfallTest:
+    """Test whether values fall further below their quantiles than the expected shortfalls say.
+
+    If the forecasts are right, max(quantile - y, 0) / (q (quantile - shortfall)) has a mean of 1
+    in every row. A shortfall above its quantile gives NaN.
+
+    Args:
+        y: The values: a series, (T,) or (T, D); a batch, (..., T, D); or a list of series.
+        quantile: Each row's forecast, shaped like `y`, with a first axis for several levels.
+        shortfall: Each row's expected shortfall at the same levels, shaped like `quantile`.
+        q: The level, or several.
+
+    Returns:
+        Counts, that mean and its p-value, for each level, series and, if there are several,
+        channel.
+
+    Examples:
+        >>> y = 1.3 * np.random.default_rng(0).normal(size=1000)
+        >>> found = jh.metrics.shortfall_test(y, np.full(1000, -1.96), np.full(1000, -2.34), 0.025)
+        >>> bool(found.ratio > 2), bool(found.p_value < 0.001)
+        (True, True)
+    """
+    test = significance.shortfall_test
+    return _score_quantiles(test, y, q, quantile=quantile, shortfall=shortfall)
+
+
+def diebold_mariano(first: Estimated, second: Estimated, lags: int | None = None) -> Comparison:
+    """Test whether two forecasts of the same rows are equally good.
+
+    Args:
+        first: A backtest or another `Posterior`, whose loss is minus each row's log predictive
+            density; or any loss of each row, (..., T), with NaN for none; or a list of either.
+        second: The same, of the other forecast.
+        lags: How many autocovariances enter the standard error. By default the cube root of the
+            number of rows, rounded up.
+
+    Returns:
+        The difference in mean loss and its p-value, for each series.
+
+    Examples:
+        >>> y = np.random.default_rng(0).normal(size=500)
+        >>> found = jh.metrics.diebold_mariano(y**2, (y - 1) ** 2)
+        >>> bool(found.difference < 0), bool(found.p_value < 0.001)
+        (True, True)
+    """
+    if _is_list(first):
+        each: Any = zip(first, series.split("second", second, len(first)), strict=True)  # type: ignore[arg-type]
+        return _stacked([diebold_mariano(one, other, lags) for one, other in each], 0)
+    _check_indexes("first", first, second)
+    one, other = _losses(first), _losses(second)
+    if one.shape != other.shape or not one.ndim or not one.size:
+        raise InputError(
+            Option("first"),
+            f" has shape {one.shape} and ",
+            Option("second"),
+            f" has shape {other.shape}, but both must be of the rows of the same series.",
+        )
+    with np.errstate(invalid="ignore"):  # a row that both found impossible is skipped
+        differences = one - other
+    if differences.ndim == 1 and not is_traced(differences):  # or every new length would compile
+        extra = 0, series.bucket(len(differences)) - len(differences)
+        differences = np.pad(differences, extra, constant_values=np.nan)
+    return _compared(None if lags is None else check_count("lags", lags, least=0), differences)
+
+
+def _losses(forecast: Any) -> Any:
+    if isinstance(forecast, Posterior):
+        return -predictive_densities(forecast)
+    return forecast if is_traced(forecast) else np.asarray(forecast, float)
+
+
+@traces.kept(1, lambda *_: xla.QUICK)
+def _compared(lags: int | None, differences: Array) -> Comparison:
+    test = partial(significance.comparison, lags=lags)
+    for _ in range(differences.ndim - 1):
+        test = jax.vmap(test)  # type: ignore[assignment]
+    return test(differences.astype(float_dtype()))
 
 
 def _pinball(y: Array, quantile: Array, q: Array) -> Array:
@@ -217,40 +302,51 @@ def _coverage(y: Array, quantile: Array, q: Array) -> Coverage:
     return Coverage(counts.sum(dtype=jnp.int32), counts[1], counts[1] / rows, *p_values)
 
 
-def _score_quantiles(metric: Callable, y: Any, quantile: Any, q: Any) -> Any:
+def _score_quantiles(metric: Callable, y: Any, q: Any, **forecasts: Any) -> Any:
     levels = read_levels(q)
     if _is_list(y):
-        each = zip(y, series.split("quantile", quantile, len(y)), strict=True)
-        scores = [_score_quantiles(metric, *pair, levels) for pair in each]
-        stack: Any = jnp.stack if is_traced(scores) else np.stack
-        return jax.device_put(jax.tree.map(lambda *parts: stack(parts, levels.ndim), *scores))
-    _check_indexes("y", y, quantile)
+        parts = {name: series.split(name, value, len(y)) for name, value in forecasts.items()}
+        scores = [
+            _score_quantiles(metric, own, levels, **{name: a[number] for name, a in parts.items()})
+            for number, own in enumerate(y)
+        ]
+        return _stacked(scores, levels.ndim)
+    for value in forecasts.values():
+        _check_indexes("y", y, value)
     y = series.read(y, words=False).parts[0].y
-    quantile = quantile if isinstance(quantile, jax.core.Tracer) else np.asarray(quantile, float)
-    shape = levels.shape + y.shape
-    if quantile.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
+    values = [_read_forecast(*item, levels.shape + y.shape) for item in forecasts.items()]
+    if y.ndim == 2 and not is_traced((y, values)):  # or every new length would compile
+        extra = [(0, series.bucket(len(y)) - len(y)), (0, 0)]
+        y = np.pad(np.asarray(y, float), extra, constant_values=np.nan)
+        values = [np.pad(value, [(0, 0)] * levels.ndim + extra) for value in values]
+    return _by_channel(metric, y, values, levels)
+
+
+def _read_forecast(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    value = value if isinstance(value, jax.core.Tracer) else np.asarray(value, float)
+    if value.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
         raise InputError(
-            Option("quantile"),
-            f" has shape {quantile.shape}, but must be {shape}: a value for each level and row of ",
+            Option(name),
+            f" has shape {value.shape}, but must be {shape}: a value for each level and row of ",
             Option("y"),
             ".",
         )
-    quantile = quantile.reshape(shape)
-    if y.ndim == 2 and not is_traced((y, quantile)):  # or every new length would compile
-        extra = [(0, series.bucket(len(y)) - len(y)), (0, 0)]
-        y = np.pad(np.asarray(y, float), extra, constant_values=np.nan)
-        quantile = np.pad(quantile, [(0, 0)] * levels.ndim + extra)
-    return _by_channel(metric, y, quantile, levels)
+    return value.reshape(shape)
+
+
+def _stacked(scores: list[Any], axis: int) -> Any:
+    stack: Any = jnp.stack if is_traced(scores) else np.stack
+    return jax.device_put(jax.tree.map(lambda *parts: stack(parts, axis), *scores))
 
 
 @traces.kept(1, lambda *_: xla.QUICK)
-def _by_channel(metric: Callable, y: Array, quantile: Array, levels: Array) -> Any:
+def _by_channel(metric: Callable, y: Array, forecasts: list[Array], levels: Array) -> Any:
     levels = levels.reshape(levels.shape + (1,) * (y.ndim - 1))
-    y, quantile = (array.astype(float_dtype()).mT for array in (y, quantile))
-    y, levels = jnp.broadcast_to(y, quantile.shape), jnp.broadcast_to(levels, quantile.shape[:-1])
+    arrays = jnp.broadcast_arrays(*(array.astype(float_dtype()).mT for array in (y, *forecasts)))
+    levels = jnp.broadcast_to(levels, arrays[0].shape[:-1])
     for _ in range(levels.ndim):
         metric = jax.vmap(metric)
-    return jax.tree.map(lambda a: a[..., 0] if a.shape[-1] == 1 else a, metric(y, quantile, levels))
+    return jax.tree.map(lambda a: a[..., 0] if a.shape[-1] == 1 else a, metric(*arrays, levels))
 
 
 def _check_indexes(name: str, *both: Any) -> None:

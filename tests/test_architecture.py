@@ -11,8 +11,8 @@ import jaxhmm as jh
 
 PACKAGE = Path(jh.__file__).parent
 # A part imports only from those before it.
-LAYERS = "backend inputs core chains emissions inference metrics fitting evaluation storage plot"
-LAYERS = [*LAYERS.split(), "datasets", "cli", "__main__"]
+LAYERS = "backend inputs core chains emissions inference significance metrics fitting evaluation"
+LAYERS = [*LAYERS.split(), "storage", "plot", "datasets", "cli", "__main__"]
 # Within `inference`, a part imports only from earlier groups. So no engine imports another.
 INFERENCE = [("partial_rows", "predictive"), ("exact", "kernel", "particle"), ("tempered",)]
 

@@ -195,6 +195,10 @@ def test_a_backtest_s_scores_are_those_of_its_table_in_the_file_s_units(frame):
         ratio = stats.binom.logpmf(n, 60, n / 60) - stats.binom.logpmf(n, 60, rate)
         expected = [level, loss.mean(), 60, n, 60 * rate, stats.chi2.sf(2 * ratio, 1)]
         np.testing.assert_allclose(list(map(float, line.split()[1:7])), expected, atol=6e-4)
+    ratios = np.maximum(table.q20_y - y, 0) / (0.2 * (table.q20_y - table.es20_y))
+    p_value = stats.norm.sf(np.log(ratios.mean()) * ratios.mean() / ratios.sem())
+    assert lines[1].endswith("Shortfall p") and lines[3].endswith("-")
+    assert float(lines[2].split()[-1]) == pytest.approx(p_value, abs=6e-4)
 
 
 def test_a_code_for_missing_is_pointed_out_and_then_remembered(frame, calls):

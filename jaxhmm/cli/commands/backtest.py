@@ -78,7 +78,7 @@ def run(
             actual = (centre + scale * values)[:, signal.channel]
             names = [series.name] * (data.recipe.each != "column" and len(walks) > 1)
             names.append(data.signals_of(series)[signal.channel])
-            own = _quantile_scores(actual, tables[-1], signal, wanted.levels)
+            own = _quantile_scores(actual, tables[-1], signal, wanted)
             scores += [[" ".join(names), *row] for row in own]
     table = pl.concat(tables)
     publish(data, answers, model.n_regimes, output, figure, *table)
@@ -88,7 +88,7 @@ def run(
     )
     # The scores keep out of a table that is printed.
     report = say if output is None or str(output) == "-" else print
-    for line in _report(table["log_predictive"], scores):
+    for line in _report(table["log_predictive"], scores, wanted):
         report(line)
 
 
@@ -112,11 +112,12 @@ def _explain_failure(data: FileData, series: FileSeries, values: np.ndarray, mod
 
 
 def _quantile_scores(
-    actual: np.ndarray, table: pl.DataFrame, signal: NumericSignal, levels: tuple[float, ...]
+    actual: np.ndarray, table: pl.DataFrame, signal: NumericSignal, wanted: Summaries
 ) -> list[list[str]]:
     """A breach is a value below a quantile up to the median, or above a higher one."""
     if signal.is_angle:
         return []
+    levels = wanted.levels
     quantiles = np.array([table[level_name("q", q) + signal.suffix].to_numpy() for q in levels])
     losses, rows = np.asarray(jh.metrics.pinball_loss(actual, quantiles, list(levels))), []
     for level, quantile, loss in zip(levels, quantiles, losses, strict=True):
@@ -124,15 +125,20 @@ def _quantile_scores(
         found = jh.metrics.coverage_test(side * actual, side * quantile, rate)
         # Counts tie with their quantiles, so even right ones are breached at another rate.
         tests = ["-" if signal.is_discrete else f"{getattr(found, t):.3f}" for t in TESTS]
+        if wanted.shortfall:  # which is of the lower tail
+            shortfall = table[level_name("es", level) + signal.suffix].to_numpy()
+            p_value = jh.metrics.shortfall_test(actual, quantile, shortfall, level).p_value
+            tests.append(f"{p_value:.3f}" if side == 1 else "-")
         counts = [str(found.rows), str(found.breaches), f"{rate * int(found.rows):.1f}"]
         rows += [[f"{level:.12g}", f"{loss:.5g}", *counts, *tests]] * bool(found.rows)
     return rows
 
 
-def _report(densities: pl.Series, scores: list[list[str]]) -> list[str]:
+def _report(densities: pl.Series, scores: list[list[str]], wanted: Summaries) -> list[str]:
     if not densities.count():
         return []
     titles = ["Signal", "Level", "Pinball loss", "Rows", "Breaches", "Expected", *TESTS.values()]
+    titles += ["Shortfall p"] * wanted.shortfall
     return [
         f"Log score: {np.nanmean(densities.to_numpy()):.4f}, the mean log predictive density of "
         f"the {densities.count():,} rows predicted.",

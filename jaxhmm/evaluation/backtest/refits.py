@@ -17,6 +17,7 @@ from jaxhmm.core.constraints import simplex
 from jaxhmm.core.model import Model
 from jaxhmm.core.paths import parameters_of, with_parameters
 from jaxhmm.core.results import Posterior, State
+from jaxhmm.emissions.base import Support
 from jaxhmm.fitting import blocks
 from jaxhmm.fitting.fit import job_of, solved
 from jaxhmm.fitting.options import FitOptions
@@ -39,6 +40,10 @@ class Span(NamedTuple):
     rows: Rows
     lengths: np.ndarray
 
+    @property
+    def real(self) -> np.ndarray:
+        return np.arange(self.rows.y.shape[1]) < self.lengths[:, None]
+
 
 class Estimates(NamedTuple):
     """One fit for each series, on the host, in the precision and the form of the search."""
@@ -49,10 +54,10 @@ class Estimates(NamedTuple):
 
 
 class Refitter:
-    """Holds the models in use. The `first` rows settle their structure for good."""
+    """Holds the models in use. The `first` rows settle their structure."""
 
     def __init__(self, first: Span, options: FitOptions, names: Names) -> None:
-        self.names, self.may_search = names, options.start is None
+        self.names, self.asked, self.may_search = names, options, options.start is None
         with widest_floats():
             template = options.template(Data([first.rows], False, names))
         job, self.estimates = self._fitted(first, options, template, atoms=None)
@@ -67,6 +72,29 @@ class Refitter:
     @property
     def usable(self) -> np.ndarray:
         return self.estimates.grade < COLLAPSED
+
+    @property
+    def support(self) -> tuple[Support, ...] | None:
+        return blocks.support_of(self.template.member(0))
+
+    def widest_support(self, data: Data) -> tuple[Support, ...] | None:
+        """The values that the options allow, with any structure that `data` could call for."""
+        try:
+            with widest_floats():
+                return blocks.support_of(self.asked.template(data).member(0))
+        except ValueError:  # they suit no model of this family
+            return self.support
+
+    def successor(self, training: Span, possible: Span) -> "Refitter":
+        """With the structure that the `training` rows call for, and this one's numbering.
+
+        `possible` are the same rows, without the values that the models in use ruled out.
+        """
+        new = Refitter(training, self.asked, self.names)
+        before = filtered(self.model(self.estimates.arrays), possible)
+        after = filtered(new.model(new.estimates.arrays), training)
+        new.estimates = new._numbered_as(new.estimates, after, before, training, self.usable)
+        return new
 
     def narrowed(self, numbers: np.ndarray) -> "Refitter":
         """For some of the series."""
@@ -145,19 +173,25 @@ class Refitter:
 
         One outlier can give the highest likelihood to a model that says nothing of other rows.
         """
-        real = np.arange(training.rows.y.shape[1]) < training.lengths[:, None]
         old, new = (filtered(self.model(each.arrays), training) for each in (own, rival))
         with np.errstate(invalid="ignore"):
             gains = np.subtract(np.asarray(new.log_predictive), np.asarray(old.log_predictive))
-        gains = np.clip(gains, -LARGEST_GAIN, LARGEST_GAIN).sum(1, where=real) > WORTH_CHANGING
+        gains = np.clip(gains, -LARGEST_GAIN, LARGEST_GAIN).sum(1, where=training.real)
+        return self._numbered_as(rival, new, old, training, self.usable), gains > WORTH_CHANGING
+
+    def _numbered_as(
+        self, found: Estimates, new: Posterior, old: Posterior, training: Span, had_one: np.ndarray
+    ) -> Estimates:
+        """`found`, whose filter is `new`, numbered as `old` in the series that `had_one`."""
         if not self.renumbers:
-            return rival, gains
-        regimes, numbers = self.plan.sizes.regimes, np.where(real, np.asarray(new.regimes), -1)
+            return found
+        regimes = self.plan.sizes.regimes
+        numbers = np.where(training.real, np.asarray(new.regimes), -1)
         order = np.asarray(metrics.best_relabelling(numbers, old, regimes))
-        order = np.where(self.usable[:, None] & (order >= 0), order, np.arange(regimes))
+        order = np.where(had_one[:, None] & (order >= 0), order, np.arange(regimes))
         with widest_floats():
-            arrays = jax.device_get(_renumbered(self.plan, rival.arrays, order))
-        return rival._replace(arrays=arrays), gains
+            arrays = jax.device_get(_renumbered(self.plan, found.arrays, order))
+        return found._replace(arrays=arrays)
 
 
 def members(batch: Any, numbers: np.ndarray) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import ArrayLike, Float
 
+from jaxhmm import metrics
 from jaxhmm.core.distributions import Question
 from jaxhmm.core.model import Model
 from jaxhmm.core.results import Forecast, Posterior, Source, State
@@ -31,10 +33,12 @@ class Backtest(Posterior):
     model was fitted, or -1.
 
     Args:
-        refits: What `models` and `forecast` are made from.
+        refits: What `models` and `forecast` are made from: those of each structure in turn.
+        y: The rows, (..., T, D).
     """
 
-    refits: Refits = eqx.field(kw_only=True)
+    refits: tuple[Refits, ...] = eqx.field(kw_only=True)
+    y: Float[np.ndarray, "... rows channels"] = eqx.field(kw_only=True)
 
     @functools.cached_property
     def models(self) -> list[Model]:
@@ -42,29 +46,56 @@ class Backtest(Posterior):
 
         Where no fit has succeeded yet, its parameters are NaN.
         """
-        rank, step = np.ndim(self.status), self.refits.blocks.y.shape[-2]
-        arrays, rest = eqx.partition(self.refits.models, eqx.is_array)
+        rank, step = np.ndim(self.status), self.refits[0].blocks.y.shape[-2]
 
-        def model(number: int) -> Model:
+        def model(models: Model, number: int) -> Model:
+            arrays, rest = eqx.partition(models, eqx.is_array)
             own = jax.tree.map(lambda array: np.take(array, number, rank), arrays)
             return eqx.combine(jax.device_put(own), rest)
 
-        return list(map(model, range(-(-(self.probs.shape[-2] - self.refits.first) // step))))
+        return [
+            model(refits.models, number)
+            for refits in self.refits
+            for number in range(refits.blocks.y.shape[rank])
+            if refits.first + number * step < self.probs.shape[-2]
+        ]
 
     @functools.cached_property
     def forecast(self) -> Forecast:
         """As from `one_step`: each row given the rows before it, by the model then in use."""
-        y, exog, covariates, _ = self.refits.blocks
-        each = self.refits.models.one_step(
-            y, state=self.refits.states, exog=exog, covariates=covariates
+
+        def one_step(refits: Refits) -> Forecast:
+            y, exog, covariates, _ = refits.blocks
+            return refits.models.one_step(y, state=refits.states, exog=exog, covariates=covariates)
+
+        each = list(map(one_step, self.refits))
+        sources = tuple(own.source for own in each)
+        source = _Consecutive(sources, self.refits[0].first, self.probs.shape[-2])
+        parts = [{"probs": own.probs, "mean": own.mean, "variance": own.variance} for own in each]
+        found = jax.tree.map(source.joined, *parts)
+        return each[-1].replace(**found, status=self.status, source=source)
+
+    def coverage_test(self, q: ArrayLike | list[float]) -> metrics.Coverage:
+        """`metrics.coverage_test` of the forecasts' quantiles.
+
+        Args:
+            q: A level between 0 and 1, or several.
+        """
+        return metrics.coverage_test(self.y, self.forecast.quantiles(q), q)
+
+    def shortfall_test(self, q: ArrayLike | list[float]) -> metrics.ShortfallTest:
+        """`metrics.shortfall_test` of the forecasts' expected shortfalls.
+
+        Args:
+            q: A level between 0 and 1, or several.
+        """
+        forecast = self.forecast
+        return metrics.shortfall_test(
+            self.y, forecast.quantiles(q), forecast.expected_shortfall(q), q
         )
-        source = _Consecutive(each.source, self.refits.first, self.probs.shape[-2])
-        probs, mean, variance = jax.tree.map(source.joined, (each.probs, each.mean, each.variance))
-        found = {"probs": probs, "mean": mean, "variance": variance}
-        return each.replace(**found, status=self.status, source=source)
 
 
-def unpredicted(length: int, like: Backtest) -> Backtest:
+def unpredicted(y: np.ndarray, like: Backtest) -> Backtest:
     """The result of a series that ends within the training rows. `like` is another series'."""
 
     def blank(leaf: Any) -> Any:
@@ -72,29 +103,31 @@ def unpredicted(length: int, like: Backtest) -> Backtest:
             return leaf
         return np.full_like(leaf[:1], np.nan) if leaf.dtype.kind == "f" else leaf[:1]
 
-    probs = np.full((length, like.probs.shape[-1]), np.nan, like.probs.dtype)
+    probs = np.full((len(y), like.probs.shape[-1]), np.nan, like.probs.dtype)
     return like.replace(
         probs=probs,
         log_likelihood=probs[0, 0],
         log_predictive=probs[:, 0].copy(),
         status=np.int32(Status.UNDEFINED),
-        extras={"fitted_at": np.full(length, -1, np.int32)},
-        refits=jax.tree.map(blank, like.refits),
+        extras={"fitted_at": np.full(len(y), -1, np.int32)},
+        refits=jax.tree.map(blank, like.refits[:1]),
+        y=np.array(y),
     )
 
 
 class _Consecutive(Source):
     """The forecasts of blocks of rows, end to end."""
 
-    blocks: Source
+    stages: tuple[Source, ...]
     first: int = eqx.field(static=True)
     length: int = eqx.field(static=True)
 
-    def joined(self, blocks: Any) -> jax.Array:
-        rows = np.asarray(blocks).reshape(*blocks.shape[:-3], -1, blocks.shape[-1])
+    def joined(self, *stages: Any) -> jax.Array:
+        blocks = np.concatenate(stages, -3)
+        rows = blocks.reshape(*blocks.shape[:-3], -1, blocks.shape[-1])
         widths = [(0, 0)] * (rows.ndim - 2) + [(self.first, 0), (0, 0)]
         return jax.device_put(np.pad(rows, widths, constant_values=np.nan)[..., : self.length, :])
 
     def answer(self, question: Question, levels: Any = None) -> jax.Array:
-        found = np.asarray(self.blocks.answer(question, levels))
-        return self.joined(found.swapaxes(-3, -4) if question == "draws" else found)
+        found = (np.asarray(stage.answer(question, levels)) for stage in self.stages)
+        return self.joined(*(own.swapaxes(-3, -4) if question == "draws" else own for own in found))

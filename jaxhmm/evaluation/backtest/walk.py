@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, Unpack, overload
+from typing import Any, NamedTuple, Unpack, overload
 
 import equinox as eqx
 import jax
@@ -12,13 +12,14 @@ import numpy as np
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.backend.progress import progress
 from jaxhmm.core import status as checks
+from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
+from jaxhmm.emissions.base import Support
 from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered, members
 from jaxhmm.evaluation.backtest.result import Backtest, Refits, unpredicted
 from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
-from jaxhmm.fitting.blocks import support_of
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.problem import THIN
 from jaxhmm.inputs import series
@@ -70,7 +71,7 @@ def walk_forward(
     Args:
         y: A series, a batch or a list of series. Each series has its own model.
         min_train: The rows of the first fit, which get no estimate. They settle the model's
-            structure, such as its family.
+            structure, such as its family, until a row has a value that it rules out.
         refit_every: How many rows each model predicts before it is fitted again.
         window: The most rows of a fit. By default it takes all the rows so far.
         exog: The regressors of each row.
@@ -114,7 +115,12 @@ def walk_forward(
         for walk, refitter in zip(walks, refitters, strict=True):
             walk.run(refitter, report, done)
             done += walk.end - min_train
-    results = [walk.results(refitter) for walk, refitter in zip(walks, refitters, strict=True)]
+    results = [walk.results() for walk in walks]
+    if ruled_out := sum(int(np.isneginf(walk.log_predictive).sum()) for walk in walks):
+        text = f"{ruled_out:,} row(s) had a value that the earlier rows' model ruled out, so their "
+        text += "`log_predictive` is -inf; the next refit allowed for it. A `family` that allows "
+        text += "it from the start avoids this."
+        warnings.warn(Message(text), RuntimeWarning, stacklevel=2)
     if kept := sum(walk.kept for walk in walks):
         text = f"{kept:,} of {sum(walk.refits for walk in walks):,} refits collapsed or lost a "
         text += "regime, so the model before each stayed in use; `fitted_at` shows where."
@@ -123,8 +129,8 @@ def walk_forward(
         return results[0][0]
     found = dict(zip(chain(*groups), chain(*results), strict=True))
     return [
-        found[number] if number in found else unpredicted(length, like=results[0][0])
-        for number, length in enumerate(lengths)
+        found[number] if number in found else unpredicted(part.y, like=results[0][0])
+        for number, part in enumerate(data.parts)
     ]
 
 
@@ -157,6 +163,14 @@ def _first_fits(
     return [whole.narrowed(np.searchsorted(numbers, group)) for group in groups]
 
 
+class _Stage(NamedTuple):
+    """The refits of one structure."""
+
+    refitter: Refitter
+    first: int  # row that they predict
+    history: list[tuple[list[np.ndarray], State, Rows]]
+
+
 class _Walk:
     """The rows of some series of like length, and their estimates so far."""
 
@@ -170,7 +184,9 @@ class _Walk:
         self.log_predictive = np.zeros(self.rows.y.shape[:2], float_dtype())
         self.fitted_at = np.full(self.rows.y.shape[:2], -1, np.int32)
         self.status = np.zeros(len(self.lengths), np.int32)
-        self.history: list[tuple[list[np.ndarray], State, Rows]] = []  # of each refit
+        self.stages: list[_Stage] = []
+        # The values that a later structure could allow, and those that the one in use did not.
+        self.allowed, self.ruled_out = np.zeros((2, *self.rows.y.shape), bool)
         self.kept = self.refits = 0
 
     def training(self, start: int, stop: int, size: int, live: np.ndarray) -> Span:
@@ -198,18 +214,26 @@ class _Walk:
         # One size for every window, so that each program compiles once; two, if there is much work.
         size = series.bucket(min(self.window, self.end - 1), series.FIT_REPEATS)
         half = size // 2 if size * len(self.lengths) > MANY_ROWS else 0
-        sizes = refitter.plan.sizes
+        sizes, support = refitter.plan.sizes, refitter.support
+        if not refitter.asked.has_values:
+            support = refitter.widest_support(self.data)
+            self.allowed = _inside(self.rows.y, support)
         if self.single:
-            support = support_of(refitter.template.member(0))
             checks.check_data(self.data, sizes.regimes, sizes.log_table, support)
         self.probs = np.full((*self.fitted_at.shape, sizes.regimes), np.nan, float_dtype())
         fitted_at, searched_at = np.full((2, len(self.lengths)), self.first)
         replaced = refitter.usable
+        self.stages.append(_Stage(refitter, self.first, []))
         for now in range(self.first, self.end, self.step):
             report(done + now - self.first)
             start, live = max(0, now - self.window), (self.lengths > now) & (self.status == 0)
             training = self.training(start, now, half if now - start <= half else size, live)
-            if now > self.first:
+            if self.ruled_out[live, self.stages[-1].first : now].any():
+                refitter = refitter.successor(training, self._possible(training, start, now))
+                self.stages.append(_Stage(refitter, now, []))
+                replaced, fitted_at[:], searched_at[:] = refitter.usable, now, now
+                self.refits += int(live.sum())
+            elif now > self.first:
                 # Search anew when the rows have doubled or been replaced; sooner, after a poor fit.
                 poor = ~replaced | (refitter.estimates.grade >= THIN)
                 wait = np.where(poor, self.opening // 4, np.minimum(searched_at, self.window))
@@ -220,15 +244,38 @@ class _Walk:
                 self.kept += int(np.sum(live & ~replaced & refitter.usable))
             self._predict(refitter, training, now, live & refitter.usable, fitted_at)
 
+    def _possible(self, span: Span, start: int, stop: int) -> Span:
+        """`span`, which holds these rows, without the values that were ruled out."""
+        y = span.rows.y.copy()
+        y[:, : stop - start][self.ruled_out[:, start:stop]] = np.nan
+        return span._replace(rows=span.rows._replace(y=y))
+
+    def _filtered(
+        self, refitter: Refitter, model: Model, state: State | None, now: int, stop: int
+    ) -> tuple[Rows, Posterior]:
+        """A block and its filter, which passes over the values that `model` rules out."""
+        # With no labels: a row's own is what is being predicted.
+        block = jax.tree.map(lambda array: array[:, now:stop], self.rows._replace(labels=None))
+        allowed, ruled_out = self.allowed[:, now:stop], self.ruled_out[:, now:stop]
+        ruled_out |= allowed & ~_inside(block.y, refitter.support)
+        # A value in the support can still have no probability, which only the filter shows.
+        may_pass = (allowed | np.isnan(block.y)).all(2)
+        whole = Span(series.pad(block, self.step), np.full_like(self.lengths, self.step))
+        while True:
+            span = self._possible(whole, now, stop)
+            found = filtered(model, span, state)
+            failed = np.asarray(found.log_predictive)[:, : stop - now] == -np.inf
+            failed &= (failed.cumsum(1) == 1) & may_pass
+            if not (more := failed[..., None] & allowed & ~ruled_out).any():
+                return span.rows, found
+            ruled_out |= more
+
     def _predict(
         self, refitter: Refitter, training: Span, now: int, live: np.ndarray, fitted_at: np.ndarray
     ) -> None:
         stop, model = min(now + self.step, self.end), refitter.model(refitter.estimates.arrays)
-        # With no labels: a row's own is what is being predicted.
-        block = jax.tree.map(lambda array: array[:, now:stop], self.rows._replace(labels=None))
-        block = series.pad(block, self.step)
         past = filtered(model, training)
-        found = filtered(model, Span(block, np.full_like(self.lengths, self.step)), past.state)
+        block, found = self._filtered(refitter, model, past.state, now, stop)
         status, terms = np.asarray(found.status), np.asarray(found.log_predictive)
         if self.single and live[0] and status[0]:
             self._raise(int(status[0]), past, terms[0], now, int(training.lengths[0]))
@@ -236,17 +283,18 @@ class _Walk:
         faulty = (status > Status.UNRESOLVED) & (status != Status.INVALID_PARAMETERS)
         self.status = np.where(self.status == 0, status * (live | faulty), self.status)
         self.probs[live, now:stop] = np.asarray(found.probs)[live, : stop - now]
-        self.log_predictive[live, now:stop] = terms[live, : stop - now]
+        terms = np.where(self.ruled_out[:, now:stop].any(2), -np.inf, terms[:, : stop - now])
+        self.log_predictive[live, now:stop] = terms[live]
         self.fitted_at[live, now:stop] = fitted_at[live, None]
         arrays = [_blanked(array, ~live) for array in refitter.estimates.arrays]
-        self.history.append((arrays, jax.device_get(past.state), block))
+        self.stages[-1].history.append((arrays, jax.device_get(past.state), block))
 
     def _raise(self, status: int, past: Posterior, terms: np.ndarray, now: int, rows: int) -> None:
         terms = np.append(np.asarray(past.log_predictive)[0, :rows], terms)
         row = now - rows + int(np.argmin(np.isfinite(terms)))
         raise InputError(checks.explain(status, self.data.place(None, row)))
 
-    def results(self, refitter: Refitter) -> list[Backtest]:
+    def results(self) -> list[Backtest]:
         """One for each part of the data: a series of a list, or the whole batch."""
         never = (self.fitted_at < 0).all(1) & (self.status == 0)
         if self.single and never[0]:
@@ -261,9 +309,13 @@ class _Walk:
         self.probs[failed], self.log_predictive[failed], self.fitted_at[failed] = np.nan, np.nan, -1
         total = self.log_predictive.sum(1, dtype=float).astype(float_dtype())
         total[status == Status.IMPOSSIBLE] = -np.inf
-        arrays, states, blocks = jax.tree.map(lambda *each: np.stack(each, 1), *self.history)
-        models = refitter.model([_blanked(array, failed) for array in arrays])
-        refits, rest = eqx.partition(Refits(models, states, blocks, self.first), eqx.is_array)
+
+        def joined(stage: _Stage) -> Refits:
+            arrays, states, blocks = jax.tree.map(lambda *each: np.stack(each, 1), *stage.history)
+            models = stage.refitter.model([_blanked(array, failed) for array in arrays])
+            return Refits(models, states, blocks, stage.first)
+
+        refits, rest = eqx.partition(tuple(map(joined, self.stages)), eqx.is_array)
 
         def backtest(pick: Callable, place: Callable, length: int) -> Backtest:
             per_row = (self.probs, self.log_predictive, self.fitted_at)
@@ -272,6 +324,7 @@ class _Walk:
                 *(probs, place(pick(total)), terms, place(pick(status)), None),
                 *({"fitted_at": fitted_at}, self.data.names.regime_names),
                 refits=eqx.combine(jax.tree.map(pick, refits), rest),
+                y=pick(self.rows.y[:, :length]).copy(),
             )
 
         if self.data.is_list:
@@ -279,6 +332,15 @@ class _Walk:
             return [backtest(lambda a, i=i: a[i], lambda a: a, length) for i, length in each]
         batch = self.data.parts[0].y.shape[:-2]
         return [backtest(lambda a: a.reshape(batch + a.shape[1:]), jax.device_put, self.end)]
+
+
+def _inside(y: np.ndarray, support: tuple[Support, ...] | None) -> np.ndarray:
+    """Whether each value is a finite one that its channel can take."""
+    inside = np.isfinite(y)
+    for channel, own in enumerate(support or ()):
+        with np.errstate(invalid="ignore"):
+            inside[..., channel] &= own.contains(y[..., channel])
+    return inside
 
 
 def _blanked(array: np.ndarray, series: np.ndarray) -> Any:

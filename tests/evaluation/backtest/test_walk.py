@@ -201,6 +201,59 @@ def test_the_family_of_the_first_rows_outlasts_a_stretch_of_zeros():
     assert found.forecast.to_frame().shape[0] == ROWS
 
 
+def with_a_new_value(kind):
+    """Rows whose first window hides a value of row 171, and the options that fit them."""
+    rng = np.random.default_rng(0)
+    flags = 1.0 * (rng.random(ROWS) < np.where(REGIMES, 0.9, 0.1))
+    if kind in ("counts", "symbols"):
+        flags[[171, 230]] = 2
+        return flags, {"family": "categorical"} if kind == "symbols" else {}
+    # The regimes change places, so that a new fit by itself would number them the other way.
+    y = rng.gamma(np.where(REGIMES, 200, 4), np.where(REGIMES, 1 / 200, 0.1))
+    y[100:] *= np.where(REGIMES, 1, np.linspace(1, 25, ROWS))[100:]
+    y[[171, 230]] = 0
+    if kind == "channel":  # only the other channel shows a zero from the start
+        y = np.c_[y, rng.gamma(2, size=ROWS) * (np.arange(ROWS) % 10 > 0)]
+    return y, {"family": "gamma"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*lost a regime")
+@pytest.mark.parametrize("kind", ["counts", "symbols", "gamma", "channel"])
+def test_a_value_that_the_first_rows_rule_out_widens_the_model_at_the_next_refit(kind):
+    y, options = with_a_new_value(kind)
+    with pytest.warns(RuntimeWarning, match="1 row.* ruled out"):
+        found = walk(y, **options)
+    assert_array_equal(np.flatnonzero(~np.isfinite(found.log_predictive)), [171])
+    assert np.isfinite(found.probs[FIRST:]).all() and np.isfinite(found.forecast.mean[FIRST:]).all()
+    assert found.status == 0 and len(found.models) == 5 and found.fitted_at[190] == 190
+    assert jh.metrics.error_rate(np.where(np.arange(ROWS) < 190, -1, REGIMES), found) < 0.3
+    before = walk(y[:171], **options)
+    assert_allclose(found.log_predictive[:171], before.log_predictive, atol=1e-6)
+    assert_allclose(found.forecast.mean[:171], before.forecast.mean, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_value_that_no_model_of_the_family_allows_is_still_refused():
+    y, options = with_a_new_value("gamma")
+    y[200] = -1
+    with pytest.raises(jh.InputError, match=r"Row 200 .* not positive or 0"):
+        walk(y, **options)
+
+
+def test_a_backtest_tests_its_own_forecasts_and_is_compared_with_another(walked):
+    forecast, rows = walked.forecast, np.isfinite(SERIES[:, FIRST:, 0]).sum(1)
+    edge, mean = forecast.quantiles([0.05, 0.5]), forecast.expected_shortfall([0.05, 0.5])
+    excess = np.maximum(edge - SERIES, 0) / (edge - mean)
+    ratio = np.nanmean(excess[..., 0], -1) / np.array([[0.05], [0.5]])
+    assert_allclose(walked.shortfall_test([0.05, 0.5]).ratio, ratio, rtol=1e-4)
+    assert_array_equal(walked.coverage_test([0.05, 0.5]).breaches, np.sum(excess > 0, (2, 3)))
+    blurred = START.replace(chain=jh.MarkovChain(np.full((2, 2), 0.5))).filter(SERIES)
+    found = jh.metrics.diebold_mariano(walked, blurred)
+    assert_array_equal(found.rows, rows)
+    assert np.all(found.difference < 0) and np.all(found.p_value < 0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("own_starts", [False, True])
 def test_series_in_groups_of_like_length_get_what_separate_calls_give(monkeypatch, own_starts):

@@ -24,7 +24,7 @@ from jaxhmm.core.results import Posterior, read_levels
 from jaxhmm.inputs import frames, labels, series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import SeriesLike, SeriesList
-from jaxhmm.significance import Comparison, ShortfallTest
+from jaxhmm.significance import DieboldMariano, ShortfallTest
 
 # How many regimes relabelling allows for when the regimes are traced and no count is given.
 TRACED_REGIMES = 32
@@ -222,7 +222,7 @@ def shortfall_test(
     return _score_quantiles(test, y, q, quantile=quantile, shortfall=shortfall)
 
 
-def diebold_mariano(first: Estimated, second: Estimated, lags: int | None = None) -> Comparison:
+def diebold_mariano(first: Estimated, second: Estimated, lags: int | None = None) -> DieboldMariano:
     """Test whether two forecasts of the same rows are equally good.
 
     Args:
@@ -268,8 +268,8 @@ def _losses(forecast: Any) -> Any:
 
 
 @traces.kept(1, lambda *_: xla.QUICK)
-def _compared(lags: int | None, differences: Array) -> Comparison:
-    test = partial(significance.comparison, lags=lags)
+def _compared(lags: int | None, differences: Array) -> DieboldMariano:
+    test = partial(significance.diebold_mariano, lags=lags)
     for _ in range(differences.ndim - 1):
         test = jax.vmap(test)  # type: ignore[assignment]
     return test(differences.astype(float_dtype()))

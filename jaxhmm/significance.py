@@ -31,7 +31,7 @@ class ShortfallTest(NamedTuple):
     p_value: Float[Array, "..."]
 
 
-class Comparison(NamedTuple):
+class DieboldMariano(NamedTuple):
     """Diebold and Mariano's (1995) test that two forecasts have the same expected loss.
 
     Attributes:
@@ -66,7 +66,7 @@ def shortfall_test(y: ByRow, quantile: ByRow, shortfall: ByRow, q: Array) -> Sho
     return ShortfallTest(*counts, ratio, statistic, ndtr(-statistic))
 
 
-def comparison(differences: ByRow, lags: int | None) -> Comparison:
+def diebold_mariano(differences: ByRow, lags: int | None) -> DieboldMariano:
     """With Newey and West's variance, by default over the cube root of the rows, rounded up."""
     scored = ~jnp.isnan(differences)
     rows = scored.sum(dtype=jnp.int32)
@@ -84,4 +84,4 @@ def comparison(differences: ByRow, lags: int | None) -> Comparison:
     smoothed = jnp.convolve(padded, kernel, "valid", precision="highest")
     error = unit * jnp.sqrt(matmul(offsets, smoothed)) / count
     statistic = jnp.where((mean == 0) & (rows > 1), 0, mean / jnp.where(rows > 1, error, np.nan))
-    return Comparison(rows, mean, statistic, 2 * ndtr(-jnp.abs(statistic)))
+    return DieboldMariano(rows, mean, statistic, 2 * ndtr(-jnp.abs(statistic)))

@@ -292,5 +292,9 @@ class CompositeEstimator(EmissionEstimator):
     def sort_keys(self) -> SortKeys | None:
         return next(own for child, own in self._each() if 0 in child.channels).sort_keys()
 
+    def sort_keys_on(self, window: Window, weights: Array) -> SortKeys:
+        child, own = next(pair for pair in self._each() if 0 in pair[0].channels)
+        return own.sort_keys_on(*self._rows(child, window, weights))
+
     def storable(self, dtype: np.dtype) -> Any:
         return self.block.with_children([own.storable(dtype) for _, own in self._each()])

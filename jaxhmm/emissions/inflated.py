@@ -28,6 +28,7 @@ from jaxhmm.emissions.continuous.circular import circular_channels, mixed_moment
 from jaxhmm.emissions.discrete.regression import RegressionEstimator
 from jaxhmm.emissions.estimator import EmissionEstimator, Follows, SortKeys, Spread
 from jaxhmm.emissions.recursive.base import RecursiveEmission
+from jaxhmm.emissions.recursive.form import Atom, VarianceForm
 from jaxhmm.emissions.window import FILLER, Window
 from jaxhmm.inputs.series import Names, Rows
 from jaxhmm.inputs.units import Units
@@ -262,7 +263,7 @@ class RecursiveZeroInflated(ZeroInflated, RecursiveEmission):
         return self.emission.initial_state()
 
     def next_state(self, state: Array, y: Array, exog: Array) -> Array:
-        return self._after(state, Rows(y, exog))
+        return self._after(state, Rows(y, exog), self.blank_history())
 
     def given(self, state: Array) -> Emission:
         return inflated(self.emission.given(state), self.zero, self.at, self.repeats)
@@ -277,6 +278,10 @@ class RecursiveZeroInflated(ZeroInflated, RecursiveEmission):
     def _table_given(self, states: Array, window: Window) -> Float[Array, "regimes rows"]:
         atoms, rest = self._split(window)
         return self._beside().log_choices(atoms, window) + self.emission._table_given(states, rest)
+
+    def _variance_form(self) -> VarianceForm | None:
+        inner = self.emission._variance_form()
+        return inner and inner.with_atom(Atom(self._zero, None if self.repeats else self._at))
 
 
 def _kind_for(emission: Any) -> Any:
@@ -373,10 +378,15 @@ class _AtomEstimator(CompositeEstimator):
         return super().rescaled(y, exog).replace(at=None if at is None else y.of(at))
 
     def sort_keys(self) -> SortKeys | None:
-        if (inner := super().sort_keys()) is None or self.block.repeats:
-            return inner
-        # A regime that is seldom anywhere else is at the atom. The others' order ignores it.
-        off, at = self.block._zero[:, 0] > 0.9, self.block._at[0]
+        inner = super().sort_keys()
+        return inner and self._with_atom(inner)
+
+    def sort_keys_on(self, window: Window, weights: Array) -> SortKeys:
+        return self._with_atom(super().sort_keys_on(window, weights))
+
+    def _with_atom(self, inner: SortKeys) -> SortKeys:
+        """A regime that is seldom anywhere else is at the atom. The others' order ignores it."""
+        off, at = (self.block._zero[:, 0] > 0.9) & (not self.block.repeats), self.block._at[0]
         level, mean, variance = inner
         return jnp.where(off, at, level), jnp.where(off, at, mean), jnp.where(off, 0, variance)
 

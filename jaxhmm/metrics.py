@@ -19,6 +19,7 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, read_levels
+from jaxhmm.emissions.special import deviance
 from jaxhmm.inputs import frames, labels, series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import SeriesLike, SeriesList
@@ -204,7 +205,9 @@ def _coverage(y: Array, quantile: Array, q: Array) -> Coverage:
     counts, pairs = outcomes.sum(1, jnp.int32), jnp.sum(follows[:, None] & outcomes, 2, jnp.int32)
 
     def statistic(seen: Array, expected: Array) -> Array:
-        return jnp.maximum(2 * jax.scipy.special.kl_div(seen * 1.0, expected).sum(), 0)
+        least = jnp.maximum(seen, 1).astype(expected.dtype)
+        terms = deviance(least, expected - least, jnp.log(expected / least))
+        return 2 * jnp.sum(jnp.where(seen > 0, terms, expected))
 
     rows = _total(scored)
     rate = statistic(counts, rows * jnp.stack([1 - q, q]))
@@ -226,6 +229,7 @@ def _score_quantiles(metric: Callable, y: Any, quantile: Any, q: Any) -> Any:
         return jax.device_put(jax.tree.map(lambda *parts: stack(parts, levels.ndim), *scores))
     _check_indexes("y", y, quantile)
     y = series.read(y, words=False).parts[0].y
+    is_wide = not is_traced(quantile) and np.asarray(quantile).itemsize > float_dtype().itemsize
     quantile = quantile if isinstance(quantile, jax.core.Tracer) else np.asarray(quantile, float)
     shape = levels.shape + y.shape
     if quantile.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
@@ -236,6 +240,9 @@ def _score_quantiles(metric: Callable, y: Any, quantile: Any, q: Any) -> Any:
             ".",
         )
     quantile = quantile.reshape(shape)
+    if is_wide and not is_traced(y):  # only differences count, and rounding a level would lose them
+        level = np.where(np.isfinite(y), y, 0)
+        y, quantile = y - level, quantile - level
     if y.ndim == 2 and not is_traced((y, quantile)):  # or every new length would compile
         extra = [(0, series.bucket(len(y)) - len(y)), (0, 0)]
         y = np.pad(np.asarray(y, float), extra, constant_values=np.nan)
@@ -293,8 +300,8 @@ def _relabelling(truth: Regimes, estimate: Regimes, regimes: int) -> Array:
 
 def _relabelled_error_rate(truth: Regimes, estimate: Regimes, regimes: int) -> Array:
     counts = _confusion(truth, estimate, regimes)
-    right = jnp.sum(counts[_assignment(counts), jnp.arange(regimes)])
-    return (jnp.sum(counts) - right) / jnp.sum(counts)
+    right = _assignment(counts) == jnp.arange(regimes)[:, None]
+    return jnp.sum(jnp.where(right, 0, counts)) / jnp.sum(counts)
 
 
 def _latest(flags: Bool[Array, " rows"]) -> Int[Array, " rows"]:

@@ -50,6 +50,19 @@ def root(matrix: Matrices) -> Matrices:
     return jnp.tril(matmul(matrix, inverse_root(matrix).mT))
 
 
+def singular_root(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+    """The Cholesky factor of a matrix that may be singular, without the directions that hold only
+    rounding."""
+    least = 8 * np.finfo(matrix.dtype).eps * jnp.diagonal(matrix)
+
+    def eliminate(rest: Array, place: Array) -> tuple[Array, Array]:
+        kept = rest[place, place] > least[place]
+        column = jnp.where(kept, rest[place] / jnp.sqrt(jnp.where(kept, rest[place, place], 1)), 0)
+        return rest - column[:, None] * column, column
+
+    return jax.lax.scan(eliminate, matrix, jnp.arange(len(matrix)))[1].T
+
+
 def log_diagonal(matrix: Matrices) -> Float[Array, "..."]:
     """The log determinant of a triangular matrix."""
     return jnp.sum(jnp.log(jnp.diagonal(matrix, axis1=-2, axis2=-1)), -1)

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import betainc, betaln, gammaln, ndtr
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul, total
+from jaxhmm.emissions.continuous.incomplete import beta_tails
 from jaxhmm.emissions.linear import gaps
+from jaxhmm.emissions.special import stirling
 
 LOG_TWO_PI = math.log(2 * math.pi)
 Residuals = Float[Array, "regimes channels rows"]
@@ -34,7 +36,9 @@ class Noise(NamedTuple):
         return linalg.inverse_root(self.cov) if self.root is None else _inverse_lower(self.root)
 
     def factor(self) -> Float[Array, "regimes channels channels"]:
-        assert self.cov is not None
+        """The Cholesky factor of the scale matrix."""
+        if self.cov is None:
+            return self.scales()[..., None] * jnp.eye(self.scales().shape[1])
         return linalg.root(self.cov) if self.root is None else self.root
 
     def conditional_scales(self) -> Float[Array, "regimes channels"]:
@@ -67,10 +71,20 @@ class Noise(NamedTuple):
             log_scale = -linalg.log_diagonal(whitener)
         if self.dof is None:
             return Density(self, whitener, log_scale, None)
-        dof, halves = self.dof, jnp.arange(1, channels + 1)[:, None] / 2
-        # By betaln, since a difference of two gammaln loses every digit when dof is large.
-        constants = gammaln(halves) - betaln(dof / 2, halves) - halves * jnp.log(dof * jnp.pi)
+        constants = log_student_peak(self.dof, jnp.arange(1, channels + 1)[:, None])
         return Density(self, whitener, log_scale, constants)
+
+    def standardised(self, residuals: Residuals, sizes: Array) -> tuple[Array, Array]:
+        """Whitened residuals; and, in their units, the size of all that is rounded on the way to
+        them. `sizes` are those of the means, in units of `scales`."""
+        scales = self.scales()
+        if self.cov is None:
+            return residuals / scales[..., None], sizes
+        whitener = self.whitener()
+        gains = (whitener * scales[:, None]) ** 2
+        # Rounding `cov` costs the square of what rounding its root does.
+        own = 0 if self.root is not None else gains.sum(-1, keepdims=True)
+        return matmul(whitener, residuals), jnp.sqrt(matmul(gains, sizes**2 + 1)) + own
 
     def sample(self, key: Array, regime: Array) -> Float[Array, " channels"]:
         normal_key, mixing_key = jax.random.split(key)
@@ -90,7 +104,7 @@ class Noise(NamedTuple):
         if self.dof is None:
             return ndtr(score), ndtr(-score)
         dof = self.dof[:, None]
-        far = betainc(dof / 2, 0.5, dof / (dof + score**2)) / 2
+        far = beta_tails(dof / 2, 0.5, dof, score**2).below / 2
         return jnp.where(score < 0, far, 1 - far), jnp.where(score < 0, 1 - far, far)
 
     def shortfall(self, residuals: Float[Array, "regimes channels"]) -> Array:
@@ -99,8 +113,8 @@ class Noise(NamedTuple):
         partial_mean = jnp.exp(-(score**2 + LOG_TWO_PI) / 2)
         if self.dof is not None:
             dof = self.dof[:, None]
-            logs = (1 - dof) / 2 * jnp.log1p(score**2 / dof) - betaln(dof / 2, 0.5)
-            partial_mean = jnp.where(dof > 1, jnp.sqrt(dof) / (dof - 1) * jnp.exp(logs), jnp.inf)
+            logs = (1 - dof) / 2 * jnp.log1p(score**2 / dof) + log_student_peak(dof, 1)
+            partial_mean = jnp.where(dof > 1, dof / (dof - 1) * jnp.exp(logs), jnp.inf)
         return residuals * self.tails(residuals)[0] + self.scales() * partial_mean
 
 
@@ -134,14 +148,15 @@ class Density(NamedTuple):
         usable = total(observed, jnp.logical_or)
         missing, whole = usable & ~observed, jnp.where(usable, self.log_scale[:, None], 0)
 
-        def measured(residuals: Residuals, log_scale: Any = 0) -> tuple[Array, Array]:
-            return _over_channels(matmul(self.whitener, residuals) ** 2), whole + log_scale
+        def whole_rows() -> tuple[Array, Array]:
+            return _over_channels(matmul(self.whitener, residuals) ** 2), whole
 
         def partial_rows() -> tuple[Array, Array]:
-            guesses, log_scale, _ = gaps.fill(self.whitener, residuals, missing)
-            return measured(residuals + guesses, log_scale)
+            whitened = matmul(self.whitener, residuals)
+            found = gaps.fill(self.whitener, whitened, missing)
+            return _over_channels((whitened + found.whitened) ** 2), whole + found.log_scale
 
-        return gaps.branch(missing, partial_rows, lambda: measured(residuals))
+        return gaps.branch(missing, partial_rows, whole_rows)
 
     def completed(self, residuals: Residuals, observed: Observed, weights: Array) -> tuple:
         """Residuals with the missing ones expected from the rest, and their summed uncertainty."""
@@ -158,10 +173,21 @@ class Density(NamedTuple):
             return residuals, missed * self.noise.scales() ** 2
 
         def partial_rows() -> tuple[Array, Array]:
-            found = gaps.fill(self.whitener, residuals, missing, weights)
+            found = gaps.fill(self.whitener, matmul(self.whitener, residuals), missing, weights)
             return residuals + found.residuals, found.covariance
 
         return gaps.branch(missing, partial_rows, lambda: (residuals, jnp.zeros_like(cov)))
+
+
+def log_student_peak(dof: Array, channels: Array | int) -> Array:
+    """The log-density of a standard Student t at 0.
+
+    A difference of two `gammaln` loses every digit when `dof` is large, and JAX's `betaln` has
+    only seven near 16.
+    """
+    first, half = dof / 2, channels / 2
+    rise = (first + half - 1) * jnp.log1p(half / first) - half
+    return stirling(first + half) - stirling(first) + rise - half * LOG_TWO_PI
 
 
 def _inverse_lower(matrix: Array) -> Array:

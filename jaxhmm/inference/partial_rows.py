@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.linear.emission import is_linear
@@ -16,22 +15,34 @@ class Conditioning(NamedTuple):
     """A Gaussian vector, given some of its first entries."""
 
     shift: Float[Array, " size"]  # of its mean
-    gain: Float[Array, "size channels"]
-    cov: Float[Array, "size size"]
+    root: Float[Array, "size sources"]  # of its covariance
     distance: Float[Array, ""]  # of the known entries from their mean, squared
     log_scale: Float[Array, ""]  # half the log determinant of their covariance
 
     @classmethod
-    def of(cls, cov: Array, errors: Array, known: Bool[Array, " channels"]) -> "Conditioning":
-        """`errors` are the known values less their means."""
-        channels, errors = len(known), jnp.where(known, errors, 0)
-        block = jnp.where(known & known[:, None], cov[:channels, :channels], jnp.eye(channels))
-        whitener = linalg.inverse_root(block)
-        loadings = matmul(jnp.where(known, cov[:, :channels], 0), whitener.mT)
-        gain, scores = matmul(loadings, whitener), matmul(whitener, errors)
-        rest = cov - matmul(loadings, loadings.mT)
-        log_scale = -linalg.log_diagonal(whitener)
-        return cls(matmul(gain, errors), gain, rest, jnp.sum(scores**2), log_scale)
+    def of(cls, root: Array, errors: Array, known: Bool[Array, " channels"]) -> "Conditioning":
+        """`errors` are the known values less their means.
+
+        It takes them one by one, and works on the root: the covariance of nearly collinear
+        channels has lost what their difference says.
+        """
+        errors = jnp.where(known, errors, 0)
+
+        def absorb(last: Conditioning, channel: Array) -> tuple[Conditioning, None]:
+            own = jnp.where(known[channel], last.root[channel], 0)
+            scale = jnp.sqrt(jnp.where(known[channel], jnp.sum(own**2), 1))
+            score = jnp.where(known[channel], errors[channel] - last.shift[channel], 0) / scale
+            loadings = matmul(last.root, own / scale)
+            shift, root = last.shift + loadings * score, last.root - loadings[:, None] * own / scale
+            return cls(shift, root, last.distance + score**2, last.log_scale + jnp.log(scale)), None
+
+        zero = jnp.zeros((), root.dtype)
+        start = cls(jnp.zeros_like(root[:, 0]), root, zero, zero)
+        return jax.lax.scan(absorb, start, jnp.arange(len(known)))[0]
+
+    @property
+    def cov(self) -> Float[Array, "... size size"]:
+        return matmul(self.root, self.root.mT)
 
 
 def completed(
@@ -46,10 +57,8 @@ def completed(
         drawn = emission.sample(key, regime, lags, exog)
         return jnp.where(known, y, jnp.reshape(drawn, y.shape).astype(y.dtype))
     mean, noise = emission.moments(lags, exog)[0][regime], emission.linear().noise
-    gaussian = noise._replace(dof=None)
-    given = Conditioning.of(gaussian.covariance()[regime], y - mean, known)
-    draw = gaussian.sample(key, regime)
-    draw -= matmul(given.gain, draw * known)
+    given = Conditioning.of(noise.factor()[regime], y - mean, known)
+    draw = matmul(given.root, jax.random.normal(key, y.shape, y.dtype))
     if noise.dof is not None:
         dof = noise.dof[regime]
         chi_square = 2 * jax.random.gamma(mixing_key, (dof + known.sum()) / 2, dtype=y.dtype)

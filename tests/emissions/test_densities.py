@@ -1,5 +1,7 @@
 """Each family's density, distribution function and draws, against scipy's."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -166,3 +168,48 @@ def test_draws_follow_scipy_s_distributions():
     for own, values in ((peer, y[:, 4]), (stats.poisson(3e6), y[:, 5].astype(float))):
         uniform.append(np.ravel(own.cdf(values) - jitter * own.pmf(values)))
     assert min(stats.kstest(values, "uniform").pvalue for values in uniform) > 1e-3
+
+
+@PRECISIONS
+def test_tails_keep_their_digits_at_large_shapes_and_counts(wide):
+    scores, rtol = np.array([-6, -2, -0.01, 0.3, 5]), 1e-6 if wide else 3e-3
+    with jax.enable_x64(wide):
+        emission, peer = gamma([3], [3e-3])
+        y = exact(3 + 3e-3 * scores)[:, 0]
+        expected = [peer.cdf(y), peer.sf(y)]
+        assert_allclose(each_row(emission, "tails", y)[:, :, 0], expected, rtol)
+        y = np.round(1e6 + 1e3 * scores)
+        counts = (jh.Poisson([1e6]), stats.poisson(exact([1e6]))), negative_binomial([1e6], [1e7])
+        for emission, peer in counts:
+            assert_allclose(each_row(emission, "cdf", y)[:, 0], peer.cdf(y), rtol)
+        found = each_row(jh.Multinomial([[0.25, 0.75]], 4e6), "cdf", np.c_[y, y])[0, 0]
+        assert_allclose(found, stats.binom.cdf(y, 4e6, 0.25), rtol)
+
+
+@PRECISIONS
+def test_student_s_t_matches_scipy_at_any_degrees_of_freedom(wide):
+    dof, y = exact([0.3, 2, 17, 1e4, 1e9]), exact([-9, -2, 0, 1e-3, 0.4, 7])[:, 0]
+    with jax.enable_x64(wide):
+        emission = jh.Autoregression(np.zeros(5), np.zeros((5, 0)), 1, dof=dof[:, 0])
+        check(table(emission, y), stats.t.logpdf(y, dof), wide)
+        expected = [stats.t.cdf(y, dof), stats.t.sf(y, dof)]
+        assert_allclose(each_row(emission, "tails", y)[:, :, 0], expected, 1e-9 if wide else 1e-4)
+
+
+@PRECISIONS
+@pytest.mark.parametrize("channels", [3, 7])
+def test_a_row_with_gaps_has_the_marginal_density_of_nearly_collinear_channels(wide, channels):
+    rng = np.random.default_rng(0)
+    root = np.tril(rng.normal(size=(channels, channels)), -1) + np.eye(channels)
+    root[:3, :3] = [[1, 0, 0], [1, 3e-4, 0], [0.6, 0, 0.8]]
+    root = root.astype(np.float32).astype(float)
+    seen = np.array(list(itertools.product([False, True], repeat=channels)))[1:]
+    y = np.where(seen, rng.normal(size=seen.shape) @ root.T, np.nan).astype(np.float32)
+    expected = []
+    for row, own in zip(y, seen, strict=True):
+        factor = np.linalg.qr(root[own].T, "r").T
+        scores = np.linalg.solve(factor, row[own])
+        expected.append(stats.norm.logpdf(scores).sum() - np.linalg.slogdet(factor)[1])
+    with jax.enable_x64(wide):
+        found = table(jh.Gaussian(np.zeros((1, channels)), root=root[None]), y.astype(float))
+    assert_allclose(found[0], expected, rtol=0, atol=1e-9 if wide else 5e-3)

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammainc, gammaincc
 from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
@@ -13,6 +12,7 @@ from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import parameter
 from jaxhmm.emissions.base import POSITIVE, Blueprint, Emission, Support, Traits, sum_observed
+from jaxhmm.emissions.continuous.incomplete import gamma_tails
 from jaxhmm.emissions.continuous.spread import (
     ByChannel,
     MeanAndSpread,
@@ -79,13 +79,15 @@ class Gamma(MeanAndSpread):
         return self._table(self.mean), self._table(self.sd) ** 2
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        scaled = self._shape * jnp.maximum(y, 0) / self._table(self.mean)
-        return gammainc(self._shape, scaled), gammaincc(self._shape, scaled)
+        return gamma_tails(self._shape, self._shape * (y / self._table(self.mean)))[:2]
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
-        mean = self._table(self.mean)
-        scaled = self._shape * jnp.maximum(y, 0) / mean
-        return y * gammainc(self._shape, scaled) - mean * gammainc(self._shape + 1, scaled)
+        mean, shape = self._table(self.mean), self._shape
+        found = gamma_tails(jnp.stack([shape, shape + 1]), shape * (y / mean))
+        (below, partial_mean), density = found.below, found.density[0]
+        # The two are equal, but the first cancels near the mean and the second near 0.
+        low, high = y * below - mean * partial_mean, (y - mean) * below + mean * density / shape
+        return jnp.where(y < mean / 2, low, high)
 
     def noise(self) -> Array:
         return self._table(self.sd).max(0)

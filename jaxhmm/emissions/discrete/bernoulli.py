@@ -183,11 +183,19 @@ class Bernoulli(DiscreteRegression):
 
 
 class _BernoulliEstimator(RegressionEstimator):
+    block: Bernoulli
+
     def _highest(self, dtype: np.dtype) -> Any:
         return 1 - jnp.finfo(dtype).eps
 
     def _variances(self, means: Array) -> Array:
         return means * (1 - means)
+
+    def _careful_scores(self, window: Window, weights: Array, events: Array, plain: Array) -> Array:
+        # Where the second value is nearly certain, the first one's rows must be counted apart.
+        firsts = window._replace(observed=window.observed & self.block._flags(window.y)[0])
+        others, links = self._amounts(firsts, weights, None)[1], self.block._links(window.exog)
+        return events * jax.nn.sigmoid(-links) - others * jax.nn.sigmoid(links)
 
     def _topped_up(self, frequency: Array, strength: Array) -> tuple[Array, Array]:
         ones, zeros = (lacking(f, strength, WEAK_EVENTS) for f in (frequency, 1 - frequency))

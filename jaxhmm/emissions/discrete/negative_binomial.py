@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc
 from jaxtyping import Array, Float
 
 from jaxhmm.core.constraints import positive
@@ -15,6 +14,7 @@ from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import check_shape, parameter
 from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Traits, per_channel
+from jaxhmm.emissions.continuous.incomplete import beta_tails
 from jaxhmm.emissions.discrete.poisson import CountEstimator, CountRegression, draw_poisson
 from jaxhmm.emissions.discrete.regression import TINY, EventSums, ImaginaryRows
 from jaxhmm.emissions.estimator import (
@@ -25,8 +25,6 @@ from jaxhmm.emissions.special import deviance, moderate_log, softplus, stirling
 from jaxhmm.emissions.window import Window, sum_over_rows
 
 SIZES = (1e-6, 1e9)  # of estimates; at the top the counts are Poisson's
-# Above this size `betainc` loses digits, so tails are summed, unless that takes too many terms.
-SUMMED_SIZE, SUMMED_VARIANCE = 32, 1e6
 
 
 class NegativeBinomial(CountRegression):
@@ -70,20 +68,9 @@ class NegativeBinomial(CountRegression):
         mean = self._mean(exog)
         return mean, mean + mean**2 / self._size
 
-    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        below, own, _ = _split_at(jnp.floor(jnp.maximum(y, 0)), self._mean(exog), self._size)
-        return jnp.where(y < 0, 0, below + own)
-
-    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
-        count, mean = jnp.floor(jnp.maximum(y, 0)), self._mean(exog)
-        below, own, _ = _split_at(count, mean, self._size)
-        return jnp.where(
-            y < 0, 0, (y - mean) * (below + own) + mean * (1 + count / self._size) * own
-        )
-
-    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        below, own, above = _split_at(jnp.floor(y), self._mean(exog), self._size)
-        return below + own / 2, above + own / 2
+    def _split_at(self, count: Array, mean: Array) -> tuple[Array, Array, Array]:
+        up_to, above, _ = beta_tails(self._size, count + 1, self._size, mean)
+        return up_to, jnp.exp(_log_probability(count, mean, jnp.log(mean), self._size)), above
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> Self:
@@ -171,25 +158,3 @@ def _log_probability(count: Array, mean: Array, log_mean: Array, size: Array) ->
     terms -= deviance(size, gap, log_share)
     terms -= deviance(least, -gap, log_share + log_mean - moderate_log(least))
     return jnp.where(count > 0, terms, -size * log_sum)
-
-
-def _split_at(count: Array, mean: Array, size: Array) -> tuple[Array, Array, Array]:
-    """The probabilities of less than `count`, of `count`, and of more."""
-    own = jnp.exp(_log_probability(count, mean, jnp.log(mean), size))
-    summed = (size > SUMMED_SIZE) & (mean + mean**2 / size < SUMMED_VARIANCE)
-    rising, share = count >= mean, mean / (size + mean)
-
-    def add(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        at, term, so_far = carry
-        up, down = share * (size + at) / (at + 1), at / (share * (size + jnp.maximum(at, 1) - 1))
-        term *= jnp.where(rising, up, down)
-        return jnp.where(rising, at + 1, jnp.maximum(at - 1, 0)), term, so_far + term
-
-    first = count + 0 * own, jnp.where(summed, own, 0), 0 * own
-    small = jnp.finfo(own.dtype).eps / 16
-    far = jax.lax.while_loop(lambda c: jnp.any(c[1] > small * c[2]), add, first)[2]
-    size = jnp.where(summed, 1, size)
-    fewer = betainc(size, jnp.maximum(count, 1), size / (size + mean)) * (count > 0)
-    far = jnp.where(summed, far, jnp.where(rising, betainc(count + 1, size, share), fewer))
-    near = jnp.where(count > 0, jnp.maximum(1 - own - far, 0), jnp.where(rising, 0, 1 - own))
-    return jnp.where(rising, near, far), own, jnp.where(rising, far, near)

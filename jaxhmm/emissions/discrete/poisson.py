@@ -1,11 +1,11 @@
 """Counts whose variance is their mean."""
 
+import abc
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammainc, gammaincc
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, matmul
@@ -16,7 +16,8 @@ from jaxhmm.core.parameters import parameter
 from jaxhmm.core.paths import Masks
 from jaxhmm.emissions.base import COUNT, Blueprint, Support, Traits
 from jaxhmm.emissions.conjugate import GammaRates
-from jaxhmm.emissions.discrete.regression import DiscreteRegression, RegressionEstimator
+from jaxhmm.emissions.continuous.incomplete import gamma_tails
+from jaxhmm.emissions.discrete.regression import ByRow, DiscreteRegression, RegressionEstimator
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
 )
@@ -37,8 +38,39 @@ class CountRegression(DiscreteRegression):
     def _events(self, y: Array) -> Array:
         return y[:, None]
 
+    def _row_means(self, exog: Float[Array, "regressors rows"]) -> ByRow:
+        if self._exog is None:
+            return super()._row_means(exog)
+        # Not through the level's log, whose rounding is many times the level's own. In two
+        # halves, since a tiny level may go with a factor that would overflow.
+        half = jnp.exp(self._effects(exog) / 2)
+        return self._levels[..., None] * half * half
+
     def _mean(self, exog: Float[Array, " regressors"]) -> Float[Array, "regimes channels"]:
         return self._row_means(exog[:, None])[..., 0, 0]
+
+    @property
+    def _size(self) -> Float[Array, "regimes channels"] | float:
+        """The variance is mean + mean² / size."""
+        return np.inf
+
+    @abc.abstractmethod
+    def _split_at(self, count: Array, mean: Array) -> tuple[Array, Array, Array]:
+        """The probabilities of up to `count`, of `count`, and of more."""
+
+    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
+        up_to = self._split_at(jnp.floor(jnp.maximum(y, 0)), self._mean(exog))[0]
+        return jnp.where(y < 0, 0, up_to)
+
+    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
+        up_to, own, above = self._split_at(jnp.floor(y), self._mean(exog))
+        return up_to - own / 2, above + own / 2
+
+    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
+        count, mean = jnp.floor(jnp.maximum(y, 0)), self._mean(exog)
+        up_to, own, _ = self._split_at(count, mean)
+        found = (y - mean) * up_to + mean * (1 + count / self._size) * own
+        return jnp.where(y < 1, jnp.maximum(y, 0) * own, found)
 
 
 class CountEstimator(RegressionEstimator):
@@ -99,17 +131,9 @@ class Poisson(CountRegression):
     def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return (self._mean(exog),) * 2
 
-    def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        return jnp.where(y < 0, 0, gammaincc(jnp.floor(y) + 1, self._mean(exog)))
-
-    def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
-        return y * self.cdf(y, lags, exog) - self._mean(exog) * self.cdf(y - 1, lags, exog)
-
-    def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
-        rate, least = self._mean(exog), jnp.maximum(y, 1)
-        below = gammaincc(y + 1, rate) + jnp.where(y > 0, gammaincc(least, rate), 0)
-        above = gammainc(y + 1, rate) + jnp.where(y > 0, gammainc(least, rate), 1)
-        return below / 2, above / 2
+    def _split_at(self, count: Array, mean: Array) -> tuple[Array, Array, Array]:
+        above, up_to, _ = gamma_tails(count + 1, mean)
+        return up_to, jnp.exp(log_poisson(count, mean, jnp.log(mean))), above
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> Self:

@@ -111,9 +111,10 @@ class DiscreteRegression(Emission):
     def _links(self, exog: Float[Array, "regressors rows"]) -> ByRow:
         """Without regressors, one row stands for all."""
         links = self._link(self._levels)[..., None]
-        if self._exog is None:
-            return links
-        return links + einsum("kdve,et->kdvt", self._exog.reshape(*self._shape, -1), exog)
+        return links if self._exog is None else links + self._effects(exog)
+
+    def _effects(self, exog: Float[Array, "regressors rows"]) -> ByRow:
+        return einsum("kdve,et->kdvt", self._exog.reshape(*self._shape, -1), exog)
 
     def _row_means(self, exog: Float[Array, "regressors rows"]) -> ByRow:
         return self._levels[..., None] if self._exog is None else self._means(self._links(exog))
@@ -263,7 +264,10 @@ class RegressionEstimator(EmissionEstimator):
         def part(window: Window, weights: Array) -> EventSums:
             means = self.block._row_means(window.exog)
             events, rows = self._amounts(window, weights, prior, self._discount(means))
-            scores = jnp.where(self._possible, events - rows * means, 0)
+            scores = events - rows * means
+            if prior is None and means.dtype == jnp.float32:
+                scores = self._careful_scores(window, weights, events, scores)
+            scores = jnp.where(self._possible, scores, 0)
             extra = self._extra(window, weights, prior)
             if self.block._exog is None:
                 return EventSums(scores, rows[..., 0], events[..., 0], extra=extra)
@@ -272,6 +276,10 @@ class RegressionEstimator(EmissionEstimator):
             return EventSums(matmul(scores, inputs.T), rows.sum(-1), None, information, extra)
 
         return sum_over_rows(part, data, weights)
+
+    def _careful_scores(self, window: Window, weights: Array, events: ByRow, plain: ByRow) -> ByRow:
+        """The events less those expected, in another form if the `plain` difference can cancel."""
+        return plain
 
     def _extra(self, window: Window, weights: Array, prior: ImaginaryRows | None) -> Any:
         return None

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum, matmul, safe_log, total
 from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, over_rows, rows_at
@@ -71,12 +72,13 @@ class LinearForecast(NamedTuple):
     def _updated(
         self, state: Array, mean: Array, cov: Array, noise: Array, row: Rows
     ) -> tuple[Array, Conditioning]:
-        """One step of the Kalman filter, on the values that `row` has."""
+        """One step of the Kalman filter, on the values that `row` has. `noise` holds roots."""
         each, channels = self.chain.graph.to_states, len(row.y)
         shift, slopes = (each(part)[state] for part in companion(self.form, exog_of(row)))
-        mean, cov = shift + matmul(slopes, mean), matmul(matmul(slopes, cov), slopes.T)
-        cov = cov.at[:channels, :channels].add(noise[state])
-        given = Conditioning.of(cov, row.y - mean[:channels], ~jnp.isnan(row.y))
+        mean, carried = shift + matmul(slopes, mean), matmul(slopes, linalg.singular_root(cov))
+        fresh = jnp.pad(noise[state], ((0, len(mean) - channels), (0, 0)))
+        root = jnp.concatenate([carried, fresh], 1)
+        given = Conditioning.of(root, row.y - mean[:channels], ~jnp.isnan(row.y))
         return mean + given.shift, given
 
     def _through(self, probs: Array, lags: Array, gap: Rows) -> _Given:
@@ -85,7 +87,7 @@ class LinearForecast(NamedTuple):
         `probs` have taken in the first row already. Student t noise is exact in that row only.
         """
         graph, noise, first = self.chain.graph, self.form.noise, rows_at(gap, 0)
-        scale = graph.to_states(noise._replace(dof=None).covariance())
+        scale = later = graph.to_states(noise.factor())
         update = jax.vmap(self._updated, (0, None, None, None, None))
         mean, given = update(
             jnp.arange(graph.states), lags, jnp.zeros(lags.shape * 2), scale, first
@@ -95,10 +97,11 @@ class LinearForecast(NamedTuple):
             dof = graph.to_states(noise.dof)
             left = dof + jnp.sum(~jnp.isnan(first.y)) - 2
             cov *= jnp.where(left > 0, (dof + given.distance) / left, 1)[:, None, None]
+            later *= jnp.sqrt(dof / jnp.where(dof > 2, dof - 2, dof))[:, None, None]
 
         def step(last: _Given, row: Rows) -> tuple[_Given, None]:
             pairs = jax.vmap(update, (0, 0, 0, None, None))
-            mean, given = pairs(graph.successors(), *last[1:], self._noise()[0], row)
+            mean, given = pairs(graph.successors(), *last[1:], later, row)
             logs = safe_log(last.probs[:, None] * self.chain.transitions(row))
             weights = jax.nn.softmax(logs - given.distance / 2 - given.log_scale, None)
             probs = graph.merge(weights, total, 0.0)

@@ -14,7 +14,8 @@ PACKAGE = Path(jh.__file__).parent
 LAYERS = "backend inputs core chains emissions inference metrics fitting evaluation storage plot"
 LAYERS = [*LAYERS.split(), "datasets", "cli", "__main__"]
 # Within `inference`, a part imports only from earlier groups. So no engine imports another.
-INFERENCE = [("partial_rows", "predictive"), ("exact", "kernel", "particle"), ("tempered",)]
+SHARED = ("edges", "partial_rows", "predictive", "rounding")
+INFERENCE = [SHARED, ("exact", "kernel", "particle"), ("tempered",)]
 
 
 def imported_parts(path, package="jaxhmm"):

@@ -173,6 +173,11 @@ def gated(flag: ArrayLike, tree: Any) -> Any:
     return jax.tree.map(gate, tree)
 
 
+def held_still(tree: Any) -> Any:
+    """`stop_gradient` for a tree whose leaves need not all be arrays."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if _is_live(leaf) else leaf, tree)
+
+
 def _is_live(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer) and is_float_array(leaf)
 

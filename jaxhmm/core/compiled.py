@@ -182,7 +182,8 @@ def _checked(
         started,
     )
     valid = plan.holds(arrays)
-    status = checks.judge(screened, valid, unresolved, impossible, total)
+    lost = engine.loses_rows(state.belief, rows, length)
+    status = checks.judge(screened, valid, unresolved, lost, impossible, total)
     status = jnp.where(state.status != 0, state.status, status)
     failed = status != 0
     if valid is not True:  # as a factor, so that the gradient is NaN too, and not zero
@@ -233,7 +234,7 @@ def smooth_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key:
 
 
 def likelihood_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
-    return None, (None, engine.log_likelihood(belief, rows, length), None)
+    return None, (None, engine.log_likelihood_to_edges(belief, rows, length), None)
 
 
 def _step_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:

@@ -63,6 +63,11 @@ class Engine(eqx.Module):
         """Each row's log predictive density or, to save memory, just their sum."""
         return self.filter(belief, rows, length)[1].log_predictive
 
+    def log_likelihood_to_edges(self, belief: Belief, rows: Rows, length: Length) -> Array:
+        """`log_likelihood` for a caller who may ask for its derivative in a probability that is
+        exactly 0 or 1. A fit holds those, so it saves that work."""
+        return self.log_likelihood(belief, rows, length)
+
     @property
     def shows_infinity(self) -> bool:
         """Whether an infinite value always spoils the likelihood, which saves looking for one."""
@@ -80,6 +85,10 @@ class Engine(eqx.Module):
     def noise(self) -> Float[Array, " channels"] | None:
         """The scale of each channel's noise, against which the data's precision is judged."""
         return None
+
+    def loses_rows(self, belief: Belief, rows: Rows, length: Length) -> Bool[Array, ""] | bool:
+        """Whether rounding spoils the density of any row, in a regime narrower than `noise`."""
+        return False
 
     def with_gap(self, belief: Belief, gap: Rows) -> Belief:
         """What a forecast starts from if `gap`, whose rows lack some values, follows `belief`.

@@ -4,13 +4,13 @@ import enum
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from types import ModuleType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu
+from jaxhmm.backend.numerics import float_dtype, if_any_on_cpu, total
 from jaxhmm.core import validity
 from jaxhmm.inputs.messages import InputError, Message, Place
 from jaxhmm.inputs.series import Data, Rows
@@ -34,7 +34,8 @@ class Status(enum.IntEnum):
         OK: No fault.
         IMPOSSIBLE: A row has probability zero under every regime that it can be in.
         UNDEFINED: The model gave NaN for a row.
-        UNRESOLVED: A level of `y`, `exog` or `covariates` is too large for this precision.
+        UNRESOLVED: A level of `y`, `exog` or `covariates` is too large for this precision to
+            resolve a regime's noise.
         UNKNOWN_LABEL: A label is none of the regimes.
         MISSING_COVARIATE: A covariate that drives a transition is NaN.
         INFINITE: The input holds infinity.
@@ -101,13 +102,36 @@ def screen(
     if rows.y.size <= QUICK_SCREEN or any(array is not None for array in rows[1:]):
         return look()
     # A sum is finite only if every value is, and takes no array of flags.
-    total = rows.y.sum() if log_likelihood is None else log_likelihood
-    return if_any_on_cpu(~jnp.isfinite(total), look, lambda: fine)
+    summed = rows.y.sum() if log_likelihood is None else log_likelihood
+    return if_any_on_cpu(~jnp.isfinite(summed), look, lambda: fine)
 
 
 def resolution_limit(noise: Array | np.ndarray | float) -> Array | np.ndarray | float:
     """The largest level at which JAX's precision still resolves `noise`."""
     return noise * float(RESOLUTION / np.finfo(float_dtype()).eps)
+
+
+class Rounding(NamedTuple):
+    """What rounding does to each value's density, in the regime where it does most."""
+
+    coarse: Bool[Array, "channels rows"]  # some regime has noise that is too narrow for its level
+    lost: Bool[Array, "channels rows"]  # and the value lies so near it that this counts
+
+    @classmethod
+    def of(
+        cls, scores: Float[Array, "peaks channels rows"], levels: Float[Array, "peaks channels _"]
+    ) -> "Rounding":
+        """From each value's distance to each peak of the density, and the size of the numbers
+        that give that distance. Both are in units of the peak's width."""
+        shift = levels * (np.finfo(levels.dtype).eps / 2)
+        # The change in the log density, against its own size: so an outlier never counts.
+        lost = shift * (jnp.abs(scores) + shift / 2) > RESOLUTION * (1 + scores**2)
+        coarse = jnp.broadcast_to(total(shift > RESOLUTION, jnp.logical_or), lost.shape[1:])
+        return cls(coarse, total(lost, jnp.logical_or))
+
+    @classmethod
+    def none(cls, like: Float[Array, "channels rows"]) -> "Rounding":
+        return cls(jnp.zeros(like.shape, bool), jnp.zeros(like.shape, bool))
 
 
 def _unresolved_inputs(rows: Rows, model: PyTree) -> Iterator[tuple[str, Array]]:
@@ -142,13 +166,16 @@ def judge(
     screened: Int[Array, ""],
     valid: Bool[Array, ""] | bool,
     unresolved: Int[Array, " channels"],
+    lost: Bool[Array, ""] | bool,
     impossible: Bool[Array, ""],
     log_likelihood: Float[Array, ""],
 ) -> Int[Array, ""]:
-    """The status of a series, once the engine has run."""
+    """The status of a series, once the engine has run. `lost` is of `Engine.loses_rows`."""
     broken = jnp.where(impossible, Status.IMPOSSIBLE.value, Status.UNDEFINED.value)
     status = jnp.where(jnp.isfinite(log_likelihood), Status.OK.value, broken)
-    status = jnp.where(jnp.any(unresolved >= UNRESOLVED_ROWS), Status.UNRESOLVED.value, status)
+    status = jnp.where(
+        lost | jnp.any(unresolved >= UNRESOLVED_ROWS), Status.UNRESOLVED.value, status
+    )
     if valid is not True:
         status = jnp.where(valid, status, Status.INVALID_PARAMETERS.value)
     return jnp.where(screened != 0, screened, status).astype(jnp.int32)
@@ -188,7 +215,15 @@ def check_data(
 
 
 def check_resolved(data: Data, model: PyTree) -> None:
-    """Raise if it is a regressor or a covariate of one series that cannot be resolved."""
+    """Raise if it is a covariance, a regressor or a covariate that cannot be resolved."""
+    for block in validity.blocks(model):
+        cov = vars(block).get("cov")
+        if cov is not None and not validity.keeps_every_direction(np.asarray(cov), float_dtype()):
+            advice = "" if float_dtype() == np.float64 else ", or switch to float64"
+            raise InputError(
+                f"The channels are so nearly collinear that {float_dtype()} cannot hold `cov`; "
+                f"give its Cholesky factor as `root`{advice}."
+            )
     for role, flags in _unresolved_inputs(data.parts[0], model):
         if (shares := np.asarray(flags).mean(0)).max() >= 0.5:
             place = data.place(None, None, int(shares.argmax()), role)
@@ -238,4 +273,4 @@ def explain(status: int, row: Place | int | None) -> Message:
         return Message(
             "The data hold a value that is too large for float32; rescale them, or use float64."
         )
-    return _unresolved("The data's level", "its noise")
+    return _unresolved("The data's level", "a regime's noise")

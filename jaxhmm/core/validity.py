@@ -23,7 +23,8 @@ def blocks(tree: PyTree) -> Iterator[Block]:
             yield from blocks(list(vars(node).values()))
 
 
-def _constrained(model: PyTree) -> Iterator[tuple[Block, dataclasses.Field, Array]]:
+def constrained(model: PyTree) -> Iterator[tuple[Block, dataclasses.Field, Array]]:
+    """Every parameter, with its block and its field."""
     for block in blocks(model):
         for field in dataclasses.fields(block):
             value = getattr(block, field.name)
@@ -33,7 +34,7 @@ def _constrained(model: PyTree) -> Iterator[tuple[Block, dataclasses.Field, Arra
 
 def violation(model: PyTree) -> str | None:
     """In words, the first parameter of a concrete model that is outside its constraint."""
-    for block, field, value in _constrained(model):
+    for block, field, value in constrained(model):
         try:
             field.metadata["constraint"].check(field.name, np.asarray(value))
         except ValueError as error:
@@ -45,9 +46,18 @@ def holds(model: PyTree) -> Bool[Array, ""]:
     """Whether every parameter is inside its constraint. It can be traced."""
     flags = (
         field.metadata["constraint"].holds(jnp.asarray(value)).all()
-        for _, field, value in _constrained(model)
+        for _, field, value in constrained(model)
     )
     return reduce(jnp.logical_and, flags, jnp.ones((), bool))
+
+
+def keeps_every_direction(cov: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether covariances that are rounded to `dtype` keep each channel's variance given those
+    before it, to a part in a hundred. It raises `LinAlgError` unless they are positive definite."""
+    cov = cov.astype(float)
+    whitener = np.linalg.inv(np.linalg.cholesky(cov))
+    growth = whitener**2 @ np.diagonal(cov, axis1=-2, axis2=-1)[..., None]
+    return bool(growth.max() * np.finfo(dtype).eps < 0.01)
 
 
 def slopes(model: PyTree, role: str, width: int) -> Float[Array, " columns"]:
@@ -56,7 +66,7 @@ def slopes(model: PyTree, role: str, width: int) -> Float[Array, " columns"]:
     It is in units of the block's noise. One that has none works in logs or logits, whose unit is 1.
     """
     steepest = jnp.zeros(width)
-    for block, field, value in _constrained(model):
+    for block, field, value in constrained(model):
         is_slope = field.metadata.get("role") == "slope" or field.name == "exog"
         is_chain = hasattr(block, "n_covariates")
         if not is_slope or is_chain != (role == "covariates") or jnp.shape(value)[-1:] != (width,):

@@ -22,6 +22,7 @@ from jaxhmm.core.estimation import (
 )
 from jaxhmm.core.parameters import Block, derived, disinherit, is_newer, is_users
 from jaxhmm.core.paths import parameters_of, trainable, with_parameters
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.estimator import EmissionEstimator
 from jaxhmm.emissions.window import Window
 from jaxhmm.inputs.series import Names, Rows
@@ -274,6 +275,17 @@ class Emission(Block):
     def noise(self) -> Float[Array, " channels"] | None:
         """Each channel's largest noise scale, if rounding the data could drown it."""
         return None
+
+    def _rounding(self, window: Window) -> Rounding:
+        """By default each regime's density is one peak, which `moments` describe."""
+        moments = jax.vmap(self.moments, -1, -1)(window.lags, window.exog)
+        # Symbols are exact, however close together they lie.
+        rounded = np.array([each is COUNT or not each.discrete for each in self.support])
+        if moments is None or not rounded.any():
+            return Rounding.none(window.y)
+        mean, variance = (each.reshape(-1, *window.y.shape) for each in moments)
+        sd = jnp.where(rounded[:, None] & (variance > 0), jnp.sqrt(variance), jnp.inf)
+        return Rounding.of((window.y - mean) / sd, jnp.abs(mean) / sd)
 
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         """The log-density of what is observed in each row; 0 where nothing is.

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxhmm.backend.numerics import is_traced, log_sum_exp, safe_log
 from jaxhmm.core.constraints import positive, simplex
 from jaxhmm.core.parameters import check_shape, parameter
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.panel import Panel
 from jaxhmm.emissions.window import Window
@@ -109,6 +110,9 @@ class Blend(Emission):
 
     def noise(self) -> Array | None:
         return self.laws[-1].noise()
+
+    def _rounding(self, window: Window) -> Rounding:
+        return self.laws[-1]._rounding(window._replace(lags=window.lags[:0]))
 
 
 class _PreparedBlend(NamedTuple):

@@ -15,6 +15,7 @@ from jaxhmm.core.conjugacy import Conjugate
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
 from jaxhmm.core.paths import Masks, prefixed, within
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Emission, Support, Traits
 from jaxhmm.emissions.conjugate import IndependentParts
 from jaxhmm.emissions.estimator import EmissionEstimator, Follows, SortKeys, Spread
@@ -181,6 +182,11 @@ class Composite(Emission):
         if all(own is None for own, _ in found):
             return None
         return self._joined([jnp.full(n, jnp.inf) if own is None else own for own, n in found])
+
+    def _rounding(self, window: Window) -> Rounding:
+        found = [c.emission._rounding(_narrowed(window, *c.extent)) for c in self.children()]
+        transposed = partial(jax.tree.map, jnp.transpose)
+        return transposed(self._joined(transposed(found)))
 
     def first_lags(self) -> Array:
         found = [child.emission.first_lags() for child in self.children()]

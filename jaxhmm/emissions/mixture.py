@@ -20,6 +20,7 @@ from jaxhmm.core.estimation import (
     shares,
 )
 from jaxhmm.core.parameters import assemble, check_shape, parameter
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Blueprint, Emission, Traits
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
@@ -107,6 +108,9 @@ class GaussianMixture(Emission):
 
     def noise(self) -> Array:
         return self.components().noise()
+
+    def _rounding(self, window: Window) -> Rounding:
+        return self.components()._rounding(window)
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> Self:

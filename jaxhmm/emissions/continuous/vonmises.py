@@ -14,6 +14,7 @@ from jaxhmm.core.constraints import angle, positive, wrapped
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import parameter
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Blueprint, Support, Traits, sum_observed
 from jaxhmm.emissions.continuous.circular import ANGLE
 from jaxhmm.emissions.continuous.spread import MeanAndSpread, ResidualEstimator, ResidualSums
@@ -64,6 +65,11 @@ class VonMises(MeanAndSpread):
     def log_table(self, window: Window) -> Float[Array, "regimes rows"]:
         kappa = self._table(self.concentration)[..., None]
         return sum_observed(-kappa * self._residuals(window.y)[1] - _log_constant(kappa), window)
+
+    def _rounding(self, window: Window) -> Rounding:
+        mean, kappa = (self._table(each)[..., None] for each in (self.mean, self.concentration))
+        scores = jnp.sqrt(2 * kappa * self._residuals(window.y)[1])
+        return Rounding.of(scores, jnp.maximum(jnp.abs(window.y), jnp.abs(mean)) * jnp.sqrt(kappa))
 
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         # Kent, Ganeiber and Mardia's (2018) rejection sampler, for half the angle.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import is_traced, matmul, safe_log
@@ -22,7 +21,9 @@ from jaxhmm.core.estimation import (
     shares,
 )
 from jaxhmm.core.parameters import check_shape, parameter
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import COUNT, Blueprint, Emission, Support, Traits, sum_observed
+from jaxhmm.emissions.continuous.incomplete import beta_tails
 from jaxhmm.emissions.discrete.regression import TINY, WEAK_EVENTS, lacking
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
@@ -95,25 +96,38 @@ class Multinomial(Emission):
             table = sum_observed(log_poisson(counts, means, log_means), window) + stirling(least)
         return jnp.where(COUNT.contains(counts).all(0), jnp.where(total > 0, table, 0), -jnp.inf)
 
+    def _rounding(self, window: Window) -> Rounding:
+        # Each count is scored as a Poisson one, given the row's own total.
+        counts = window.observed * window.y
+        scale = counts.sum(0) / self._mass(window.observed)
+        sd = jnp.sqrt(self.probs[..., None] * scale[:, None])
+        return Rounding.of(counts / sd - sd, sd)
+
     def sample(self, key: Array, regime: Array, lags: Array, exog: Array) -> Array:
         return jax.random.multinomial(key, self._total, self.probs[regime], dtype=self.probs.dtype)
 
     def moments(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         mean = self._total * self.probs
-        return mean, mean * (1 - self.probs)
+        return mean, mean * _others(self.probs)
+
+    def _sampled_tails(self, y: Array) -> tuple[Array, Array, Array]:
+        count = jnp.floor(y)
+        return _binomial_tails(count, self._total - count, self.probs)
 
     def cdf(self, y: Array, lags: Array, exog: Array) -> Array:
-        return _binomial_tails(jnp.floor(y), self._total, self.probs)[0]
+        return self._sampled_tails(y)[0]
 
     def shortfall(self, y: Array, lags: Array, exog: Array) -> Array:
-        fewer = _binomial_tails(jnp.floor(y) - 1, self._total - 1, self.probs)[0]
-        return y * self.cdf(y, lags, exog) - self._total * self.probs * fewer
+        up_to, _, density = self._sampled_tails(y)
+        found = (y - self._total * self.probs) * up_to + density
+        return jnp.where(y < 1, jnp.maximum(y, 0) * up_to, found)
 
     def tails(self, y: Array, lags: Array, exog: Array) -> tuple[Array, Array]:
         # Given the row's own total, where `cdf` is of the rows that `sample` draws.
         observed = COUNT.contains(y)
-        probs = jnp.minimum(observed * self.probs / self._mass(observed[:, None]), 1)
-        below, above = _binomial_tails(jnp.stack([y, y - 1])[:, None], jnp.sum(observed * y), probs)
+        rest = _others(jnp.where(observed, y, 0))
+        counts, rests = jnp.stack([y, y - 1])[:, None], jnp.stack([rest, rest + 1])[:, None]
+        below, above, _ = _binomial_tails(counts, rests, observed * self.probs)
         return below.mean(0), above.mean(0)
 
     @classmethod
@@ -206,9 +220,18 @@ class _MultinomialEstimator(EmissionEstimator):
         return jnp.full(block.n_channels, strength * off)
 
 
-def _binomial_tails(count: Array, total: Array, probs: Array) -> tuple[Array, Array]:
-    """The probabilities of up to `count`, and of more."""
-    inside = (count >= 0) & (count < total)
-    more, rest = jnp.where(inside, count + 1, 1), jnp.where(inside, total - count, 1)
-    below, above = betainc(rest, more, 1 - probs), betainc(more, rest, probs)
-    return jnp.where(inside, below, count >= 0), jnp.where(inside, above, count < 0)
+def _others(values: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
+    """The sum of the other channels. The total less one that is nearly all of it has no digits."""
+    is_largest = values.argmax(-1, keepdims=True) == jnp.arange(values.shape[-1])
+    lesser = jnp.sum(jnp.where(is_largest, 0, values), -1, keepdims=True)
+    return jnp.where(is_largest, lesser, values.sum(-1, keepdims=True) - values)
+
+
+def _binomial_tails(count: Array, rest: Array, probs: Array) -> tuple[Array, Array, Array]:
+    """Of count + rest events, the probabilities that up to `count` fall in each channel, and that
+    more do; and rest * probs * P(count). `probs` need not sum to 1."""
+    inside = (count >= 0) & (rest > 0)
+    shapes = jnp.where(inside, count + 1, 1), jnp.where(inside, rest, 1)
+    above, up_to, density = beta_tails(*shapes, probs, _others(probs))
+    up_to, above = jnp.where(inside, up_to, count >= 0), jnp.where(inside, above, count < 0)
+    return up_to, above, inside * density

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, column_name
 from jaxhmm.core.parameters import disinherit
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Blueprint, Emission, Traits, one_row
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
@@ -74,6 +75,12 @@ class LinearEmission(Emission):
     def noise(self) -> Float[Array, " channels"]:
         noise = self.linear().noise
         return (noise.scales() if noise.root is None else noise.conditional_scales()).max(0)
+
+    def _rounding(self, window: Window) -> Rounding:
+        form = self.linear()
+        both = form.residuals(window), form.term_sizes(window)
+        residuals, sizes = (jnp.where(window.observed, each, 0) for each in both)
+        return Rounding.of(*form.noise.standardised(residuals, sizes))
 
     def _field(self, name: str) -> Any:
         return getattr(self, name, None)

@@ -12,6 +12,7 @@ from jaxhmm.backend import linalg
 from jaxhmm.backend.numerics import einsum, matmul
 from jaxhmm.core.coordinates import Free
 from jaxhmm.core.paths import Masks
+from jaxhmm.core.validity import keeps_every_direction
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
     Follows,
@@ -232,11 +233,10 @@ def storable_noise(cov: np.ndarray | None, dtype: np.dtype) -> dict[str, Any]:
     if cov is None or np.finfo(dtype).eps <= np.finfo(cov.dtype).eps:
         return {}
     finite = np.isfinite(cov).all((-2, -1), keepdims=True)
+    usable = np.where(finite, cov, np.eye(cov.shape[-1]))
     try:
-        root = np.linalg.cholesky(np.where(finite, cov, np.eye(cov.shape[-1])))
+        if keeps_every_direction(usable, dtype):
+            return {}
     except np.linalg.LinAlgError:  # of a fit that failed
         return {}
-    left = np.diagonal(root, axis1=-2, axis2=-1) ** 2 / np.sum(root**2, -1)
-    if left.min() > 200 * np.finfo(dtype).eps:
-        return {}
-    return {"cov": None, "root": np.where(finite, root, np.nan)}
+    return {"cov": None, "root": np.where(finite, np.linalg.cholesky(usable), np.nan)}

@@ -37,6 +37,17 @@ class Linear(NamedTuple):
             residuals -= slopes[..., position, None] * column
         return residuals
 
+    def term_sizes(self, window: Window) -> Float[Array, "regimes channels #rows"]:
+        """The root sum of squares of the mean's terms, each of which is rounded by itself.
+
+        It is in units of each channel's noise, in which no square overflows.
+        """
+        scales = self.noise.scales()[..., None]
+        squares, slopes = (self.intercept[..., None] / scales) ** 2, self.slopes() / scales
+        if slopes.size:
+            squares += total((slopes[..., None] * inputs(window)) ** 2, axis=2)
+        return jnp.sqrt(squares)
+
 
 class Sums(NamedTuple):
     rows: Float[Array, " regimes"]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.backend.numerics import float_dtype, gated
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext
 from jaxhmm.core.parameters import disinherit, is_users
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Emission, Support, Traits
 from jaxhmm.emissions.composite import Composite
 from jaxhmm.emissions.estimator import EmissionEstimator
@@ -134,6 +135,9 @@ class RecursiveEmission(Emission):
     @property
     def support(self) -> tuple[Support, ...]:
         return self._row_structure().support
+
+    def _rounding(self, window: Window) -> Rounding:
+        return self.given(self._first_state())._rounding(window)
 
     def window(self, rows: Rows, history: Array) -> Window:
         window, begins = Window.for_recursion(rows, history), jnp.arange(len(rows.y)) == 0

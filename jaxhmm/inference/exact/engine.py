@@ -19,7 +19,7 @@ from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.recursive.base import RecursiveEmission, StateAsExog
 from jaxhmm.emissions.window import Window, history_after, pushed
-from jaxhmm.inference import predictive
+from jaxhmm.inference import edges, predictive, rounding
 from jaxhmm.inference.exact import gradient
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, rows_at
 from jaxhmm.inference.exact.forward_backward import outputs, solve
@@ -139,6 +139,9 @@ class ExactEngine(Engine):
         problem = self.problem(belief, rows, length)._replace(prior=self._plain_prior(belief))
         return gradient.log_likelihood(problem, request=self.request())
 
+    def log_likelihood_to_edges(self, belief: ExactBelief, rows: Rows, length: Length) -> Array:
+        return edges.log_likelihood(self, belief, rows, length)
+
     def _plain_prior(self, belief: ExactBelief) -> Float[Array, " states"] | None:
         """`log_prior` without logs, for a chain whose `initial` may hold zeros."""
         chain: Any = self.chain
@@ -158,6 +161,9 @@ class ExactEngine(Engine):
 
     def noise(self) -> Array | None:
         return self.emission.noise()
+
+    def loses_rows(self, belief: ExactBelief, rows: Rows, length: Length) -> Bool[Array, ""]:
+        return rounding.loses_rows(self.emission, rows, belief.history, length)
 
     def log_predicted(self, problem: Trellis) -> tuple[Array, Float[Array, "rows states"]]:
         """Each row's log density, and its hidden state's distribution, given the rows before."""

@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import total
 from jaxhmm.core.compiled import Sizes
@@ -62,6 +62,9 @@ class LaggedEngine(Engine):
 
     def noise(self) -> Array | None:
         return self.exact.noise()
+
+    def loses_rows(self, belief: LaggedBelief, rows: Rows, length: Length) -> Bool[Array, ""]:
+        return self.exact.loses_rows(belief.now, rows, length)
 
     def moments(self, belief: LaggedBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
         return self.exact.moments(belief.now, future, key)

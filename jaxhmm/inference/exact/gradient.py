@@ -63,7 +63,7 @@ class _Gradient:
     def __call__(self, problem: Trellis, found: dict[str, Array]) -> dict[str, Any]:
         leaves, structure = jax.tree.flatten(problem)
         found = _with_prior_slopes(problem, found)
-        anchor = None if self.rows_move else problem.emission
+        anchor = None if self.rows_move or _sums_cancel(problem) else problem.emission
 
         def complete(values: list[Array]) -> Array:
             moved = dict(enumerate(leaves)) | dict(zip(self.moving, values, strict=True))
@@ -73,6 +73,12 @@ class _Gradient:
         # A series that failed must not spoil the gradient of a loss that leaves it out.
         gradient = [jnp.where(jnp.isfinite(found["total"]), part, 0) for part in gradient]
         return {"total": found["total"], "gradient": gradient}
+
+
+def _sums_cancel(problem: Trellis) -> bool:
+    """Whether float32 cannot hold the rows' scatter: a `root` stands where it cannot hold `cov`."""
+    has_root = any(path.endswith("root") for path in problem.emission.traits.covariances)
+    return has_root and problem.log_prior.dtype == jnp.float32
 
 
 def _complete(problem: Trellis, found: dict[str, Array], anchor: Any = None) -> Float[Array, ""]:

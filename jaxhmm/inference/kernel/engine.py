@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import float_dtype
 from jaxhmm.core.distributions import Ask
@@ -13,7 +13,7 @@ from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.window import history_after
-from jaxhmm.inference import predictive
+from jaxhmm.inference import edges, predictive, rounding
 from jaxhmm.inference.kernel.gaps import LastLags
 from jaxhmm.inference.kernel.method import Evidence, KernelMethod, RegimeWeights, normalised
 from jaxhmm.inference.kernel.paths import ForecastPaths
@@ -72,6 +72,9 @@ class KernelEngine(Engine):
         weights = self.method.interpolate(series, length, self._reference())
         return after, _estimate(series, weights, causal)
 
+    def log_likelihood_to_edges(self, belief: KernelBelief, rows: Rows, length: Length) -> Array:
+        return edges.log_likelihood(self, belief, rows, length)
+
     def one_step(
         self, belief: KernelBelief, rows: Rows, length: Length, key: Array, ask: Ask
     ) -> tuple[Estimate, Any]:
@@ -82,6 +85,10 @@ class KernelEngine(Engine):
 
     def noise(self) -> Float[Array, " channels"] | None:
         return self.emission.noise()
+
+    def loses_rows(self, belief: KernelBelief, rows: Rows, length: Length) -> Bool[Array, ""]:
+        history = belief.history[: self.emission.order]
+        return rounding.loses_rows(self.emission, rows, history, length)
 
     def evidence(self, rows: Rows, history: Array) -> Evidence:
         """An impossible or undefined row shows in `log_peak`, and is otherwise as if missing."""

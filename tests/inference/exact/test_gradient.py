@@ -133,3 +133,55 @@ def test_float32_gradients_are_finite_with_missing_rows_zeros_and_outliers(loss)
     y[[0, 20, -1]] = [[1e6, 0], [-1e6, 1e6], [0, 1e6]]
     gradient = jax.jit(jax.grad(lambda model: loss(model, {"y": y})))(model)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+def with_edges(edge):
+    """Probabilities of `edge` and 1 - `edge` in each kind of block, and rows that meet them."""
+    parts = [
+        jh.Categorical([[0.5, 0.5 - edge, edge], [0.2, 0.3, 0.5]]),
+        jh.Bernoulli([[edge, 1 - edge], [0.5, 0.3]]),
+        jh.Multinomial([[1 - edge, edge], [0.4, 0.6]]),
+        jh.GaussianMixture([[1 - edge, edge], [0.5, 0.5]], [[0, 1], [1, 2]], np.ones((2, 2))),
+        jh.ZeroInflated(jh.Gamma([1, 2], [1, 1]), [edge, 0.3]),
+        jh.ZeroInflated(jh.Poisson([1, 2]), [edge, 0.3]),
+    ]
+    chain = jh.SemiMarkovChain(
+        [[0, 1], [1, 0]], [[edge, 1 - edge], [0.5, 0.5]], [0.5, 0.3], [1 - edge, edge]
+    )
+    y = np.tile([0, 0, 1, 2, 0, 0.5, 1, 0], (ROWS, 1))
+    y[[5, 9, 13, 17, 21], [0, 1, 2, 4, 6]] = [2, 1, 0, 1, 0]
+    return jh.HMM(chain, jh.Product(parts)), y
+
+
+@pytest.mark.slow
+def test_the_gradient_at_any_probability_of_zero_or_one_is_the_limit_from_inside():
+    found = jax.jit(jax.grad(jh.HMM.log_likelihood))(*with_edges(0))
+    with jax.enable_x64(True):
+        model, y = with_edges(1e-10)
+        expected = jax.jit(jax.grad(jh.HMM.log_likelihood))(model, y)
+    chex.assert_trees_all_close(*jax.device_get((found, expected)), rtol=1e-3, atol=1e-3)
+
+
+def test_an_exact_zero_stays_exact_in_the_likelihood_and_its_other_derivatives():
+    # Any probability in place of the zero would outweigh regime 1, which lies 30 sd away.
+    parts = [jh.Bernoulli([0, 0.5]), jh.Gaussian([0, 30], [1, 1])]
+    model = jh.HMM(jh.MarkovChain([[0.5, 0.5]] * 2), jh.Product(parts))
+    value, slopes = jax.value_and_grad(jh.HMM.log_likelihood)(model, np.array([[1, 0.0]]))
+    assert_allclose(value, np.log(0.25 / np.sqrt(2 * np.pi)) - 450, rtol=1e-6)
+    assert_allclose(slopes.emission.parts[1].mean, [0, -30], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_float32_gradient_of_nearly_collinear_channels_is_float64_s():
+    root = np.float32([[[1, 0], [1, 3e-4]], [[1, 0], [0, 1]]]).astype(float)
+    y = (DRIVERS @ root[0].T).astype(np.float32).astype(float)
+
+    def slopes():
+        model = jh.HMM(
+            jh.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), jh.Gaussian(0 * root[0], root=root)
+        )
+        return np.asarray(jax.grad(jh.HMM.log_likelihood)(model, y).emission.root)[0, 1]
+
+    with jax.enable_x64(True):
+        expected = slopes()
+    assert_allclose(slopes(), expected, rtol=0.01)

@@ -1,0 +1,58 @@
+"""Whether JAX's precision resolves each row in the regimes that could have emitted it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxhmm.backend.numerics import held_still, if_any
+from jaxhmm.backend.platform import by_platform
+from jaxhmm.core.engine import Length
+from jaxhmm.core.status import TYPICAL_ROWS
+from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.window import Window, history_after
+from jaxhmm.inputs.series import Rows
+
+FEWEST_SAMPLED = 8
+BLOCKS = 32  # XLA sets aside a branch's memory even where it does not run
+
+
+def loses_rows(
+    emission: Emission, rows: Rows, history: Float[Array, "order channels"], length: Length
+) -> Bool[Array, ""]:
+    """One such row is enough, since a narrow regime may be a rare one."""
+    emission, rows, history = held_still((emission, rows, history))
+    if len(rows.y) == 1:
+        return _look(emission, rows, history)
+    # An accelerator would wait longer to choose than it takes to look.
+    look, choose = partial(_look, emission), partial(_look_if_coarse, emission, length)
+    return by_platform(rows, history, cpu=choose, accelerator=look)
+
+
+def _look(emission: Emission, rows: Rows, history: Array) -> Bool[Array, ""]:
+    window = Window.of(rows, history)
+    return jnp.any(emission._rounding(window).lost & window.observed)
+
+
+def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Array) -> Array:
+    """Few models have a regime that is too narrow for its level, and the others need no pass."""
+    size, none = -(-len(rows.y) // BLOCKS), jnp.zeros((), bool)
+
+    def look_at_block(number: Array, found: Array) -> Array:
+        start = jnp.minimum(number * size, len(rows.y) - size)
+        block = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), rows)
+        return found | _look(emission, block, history_after(history, rows.y, start))
+
+    coarse = emission._rounding(_sampled(rows, length, emission.order)).coarse
+    return if_any(coarse, lambda: jax.lax.fori_loop(0, BLOCKS, look_at_block, none), lambda: none)
+
+
+def _sampled(rows: Rows, length: Length, order: int) -> Window:
+    """A few rows, back from the last, which show the series' level. Each stands for its lags."""
+    count = min(max(len(rows.y) // TYPICAL_ROWS, FEWEST_SAMPLED), TYPICAL_ROWS)
+    places = jnp.maximum(length - 1 - jnp.arange(count) * jnp.maximum(length // count, 1), 0)
+    y, exog = (a if a is None else a.at[places].get(mode="clip").T for a in (rows.y, rows.exog))
+    exog = jnp.zeros((0, count)) if exog is None else exog
+    window = Window.masking(y, jnp.broadcast_to(y, (order, *y.shape)), exog)
+    return window._replace(observed=jnp.ones(y.shape, bool))  # a gap must not hide a regime

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend.numerics import held_still, if_any
@@ -37,15 +38,15 @@ def _look(emission: Emission, rows: Rows, history: Array) -> Bool[Array, ""]:
 
 def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Array) -> Array:
     """Few models have a regime that is too narrow for its level, and the others need no pass."""
-    size, none = -(-len(rows.y) // BLOCKS), jnp.zeros((), bool)
+    size = -(-len(rows.y) // BLOCKS)
+    starts = np.minimum(size * np.arange(BLOCKS, dtype=np.int32), len(rows.y) - size)
 
-    def look_at_block(number: Array, found: Array) -> Array:
-        start = jnp.minimum(number * size, len(rows.y) - size)
+    def look_from(start: Array) -> Array:
         block = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), rows)
-        return found | _look(emission, block, history_after(history, rows.y, start))
+        return _look(emission, block, history_after(history, rows.y, start))
 
     coarse = emission._rounding(_sampled(rows, length, emission.order)).coarse
-    return if_any(coarse, lambda: jax.lax.fori_loop(0, BLOCKS, look_at_block, none), lambda: none)
+    return if_any(coarse, lambda: jax.lax.map(look_from, starts).any(), lambda: jnp.zeros((), bool))
 
 
 def _sampled(rows: Rows, length: Length, order: int) -> Window:

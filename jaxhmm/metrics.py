@@ -21,6 +21,7 @@ from jaxhmm.backend import traces, xla
 from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, read_levels
+from jaxhmm.emissions.special import deviance
 from jaxhmm.inputs import frames, labels, series
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import SeriesLike, SeriesList
@@ -289,7 +290,9 @@ def _coverage(y: Array, quantile: Array, q: Array) -> Coverage:
     counts, pairs = outcomes.sum(1, jnp.int32), jnp.sum(follows[:, None] & outcomes, 2, jnp.int32)
 
     def statistic(seen: Array, expected: Array) -> Array:
-        return jnp.maximum(2 * jax.scipy.special.kl_div(seen * 1.0, expected).sum(), 0)
+        least = jnp.maximum(seen, 1).astype(expected.dtype)
+        terms = deviance(least, expected - least, jnp.log(expected / least))
+        return 2 * jnp.sum(jnp.where(seen > 0, terms, expected))
 
     rows = _total(scored)
     rate = statistic(counts, rows * jnp.stack([1 - q, q]))
@@ -315,11 +318,19 @@ def _score_quantiles(metric: Callable, y: Any, q: Any, **forecasts: Any) -> Any:
         _check_indexes("y", y, value)
     y = series.read(y, words=False).parts[0].y
     values = [_read_forecast(*item, levels.shape + y.shape) for item in forecasts.items()]
+    if not is_traced((y, values)) and _is_wide(forecasts["quantile"]):
+        level = np.where(np.isfinite(y), y, 0)  # only differences count, which rounding would lose
+        y, values = y - level, [value - level for value in values]
     if y.ndim == 2 and not is_traced((y, values)):  # or every new length would compile
         extra = [(0, series.bucket(len(y)) - len(y)), (0, 0)]
         y = np.pad(np.asarray(y, float), extra, constant_values=np.nan)
         values = [np.pad(value, [(0, 0)] * levels.ndim + extra) for value in values]
     return _by_channel(metric, y, values, levels)
+
+
+def _is_wide(quantile: Any) -> bool:
+    """Whether it has more digits than JAX. If not, `y` is rounded like it, so that ties hold."""
+    return np.asarray(quantile).itemsize > float_dtype().itemsize
 
 
 def _read_forecast(name: str, value: Any, shape: tuple[int, ...]) -> Any:
@@ -389,8 +400,8 @@ def _relabelling(truth: Regimes, estimate: Regimes, regimes: int) -> Array:
 
 def _relabelled_error_rate(truth: Regimes, estimate: Regimes, regimes: int) -> Array:
     counts = _confusion(truth, estimate, regimes)
-    right = jnp.sum(counts[_assignment(counts), jnp.arange(regimes)])
-    return (jnp.sum(counts) - right) / jnp.sum(counts)
+    right = _assignment(counts) == jnp.arange(regimes)[:, None]
+    return jnp.sum(jnp.where(right, 0, counts)) / jnp.sum(counts)
 
 
 def _latest(flags: Bool[Array, " rows"]) -> Int[Array, " rows"]:

@@ -21,6 +21,7 @@ from jaxhmm.core.estimation import (
 )
 from jaxhmm.core.parameters import assemble, check_shape, parameter
 from jaxhmm.core.paths import Masks
+from jaxhmm.core.status import Rounding
 from jaxhmm.emissions.base import Blueprint, Emission, Traits
 from jaxhmm.emissions.estimator import (
     EmissionEstimator,
@@ -108,6 +109,9 @@ class GaussianMixture(Emission):
 
     def noise(self) -> Array:
         return self.components().noise()
+
+    def _rounding(self, window: Window) -> Rounding:
+        return self.components()._rounding(window)
 
     @classmethod
     def template(cls, blueprint: Blueprint) -> Self:

@@ -33,6 +33,7 @@ from jaxhmm.plot.style import INK, canvas, colours, finish, legend
 MOST_CHANNELS = 4
 MOST_NAMED = 30  # rows of a raster
 MOST_FORECASTS = 6
+MOST_CLASSES = 500  # as for a fit; labels with more are rather times or measurements
 MOST_POINTS = 5000
 _BANDS = ((0.9, "0.85"), (0.5, "0.63"))  # the probability inside each, and its grey
 
@@ -67,6 +68,32 @@ def _strip(axes: Axes, timeline: Timeline, regimes: np.ndarray, count: int, labe
     axes.yaxis.label.set(rotation=0, ha="right", va="center")
 
 
+def _novelty(
+    axes: Axes, timeline: Timeline, signals: Signals, posterior: Any, rows: slice = slice(None)
+) -> list[Line2D]:
+    """Draw the posterior's `.novelty`, if it has one, and return what the legend needs for it."""
+    if not hasattr(posterior[0] if signals.data.is_list else posterior, "novelty"):
+        return []
+    timeline.line(axes, signals.joined(posterior, lambda one: one.novelty)[rows])
+    return [Line2D([], [], color=INK, linewidth=0.9, label="novelty")]
+
+
+def _known(signals: Signals, labels: Any, names: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Each row's label as an index, into the model's names and then the labels that it lacks."""
+    is_list = signals.data.is_list
+    each = series.split("labels", labels, len(signals.lengths)) if is_list else [labels]
+    words = labelling.encode(each, None, learn=True)[1] or ()
+    names = [*names, *(word for word in words if word not in names)]
+    pairs = zip(labelling.encode(each, tuple(names), learn=False)[0], signals.lengths, strict=True)
+    coded = [np.full(rows, labelling.UNKNOWN) if own is None else own for own, rows in pairs]
+    known = signals.joined(coded if is_list else coded[0])
+    others = np.unique(known[known >= len(names)])
+    known = np.where(known < len(names), known, len(names) + np.searchsorted(others, known))
+    if len(names) + len(others) > MOST_CLASSES:
+        raise InputError(Option("labels"), f" has over {MOST_CLASSES} different values.")
+    return known, [*names, *(f"label {number}" for number in others)]
+
+
 def regimes(
     y: SeriesLike | SeriesList,
     posterior: Probabilities | Fit | Model,
@@ -82,13 +109,15 @@ def regimes(
 ) -> Figure:
     """A series shaded by its most probable regime, above each regime's probability.
 
-    More than four channels are drawn as a raster, and a list of series end to end.
+    More than four channels are drawn as a raster, and a list of series end to end. A posterior's
+    `.novelty` is a line over the probabilities.
 
     Args:
         y: A series, or a list of them.
         posterior: Its `Posterior` or a (T, K) array, in a list if `y` is one; or a fit or a model,
             which smooths `y`. A Bayesian fit's probabilities get their 90% band.
-        labels: Known regimes, which get a strip of their own.
+        labels: Known regimes, which get a strip of their own. Those that the model lacks get
+            further colours.
         exog: The regressors of `y`, for a fit or a model.
         covariates: Its covariates, likewise.
         time: Numbers or dates, one for each row. By default the index or the date column of `y`.
@@ -128,16 +157,13 @@ def regimes(
         shown = [signals.names[channel][:24] for channel in named]
         panels[1].set_yticks(named, shown, parse_math=False, fontsize=7)
     timeline.probabilities(panels[len(channels)], probs, band)
+    keys = _novelty(panels[len(channels)], timeline, signals, posterior)
     if labels is not None:
-        each = series.split("labels", labels, len(y)) if signals.data.is_list else [labels]  # type: ignore[arg-type]
-        coded = labelling.encode(each, tuple(regime_names), learn=False)[0]
-        pairs = zip(coded, signals.lengths, strict=True)
-        known = [np.full(rows, labelling.UNKNOWN) if own is None else own for own, rows in pairs]
-        joined = signals.joined(known if signals.data.is_list else known[0])
-        _strip(panels[-1], timeline, joined, n_regimes, "known")
+        known, regime_names = _known(signals, labels, regime_names)
+        _strip(panels[-1], timeline, known, len(regime_names), "known")
     for axes in panels:
         signals.divide(axes)
-    legend(figure, regime_names)
+    legend(figure, regime_names, *keys)
     return figure  # type: ignore[return-value]
 
 
@@ -251,6 +277,7 @@ def _forecast(
     if posterior is not None:
         before, band = _probabilities(signals, posterior)
         recent.probabilities(panels[-1], before[shown], None if band is None else band[:, shown])
+        keys += _novelty(panels[-1], recent, signals, posterior, shown)
     ahead.probabilities(panels[-1], probs)
     if not over:
         panels[-1].axvline(ahead.edges[0], color="white", linewidth=2)

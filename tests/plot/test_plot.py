@@ -45,6 +45,43 @@ def test_each_row_is_shaded_by_its_regime_on_a_date_axis(y):
 
 
 @pytest.mark.parametrize(
+    ("labels", "legend"),
+    [
+        ([0, 1, 4, 5, -1], ["label 4", "label 5"]),
+        ([0, 1, 7, 2**30, np.nan], ["label 7", f"label {2**30}"]),
+        (["calm", "wild", "asleep", "lost", None], ["asleep", "lost"]),
+    ],
+)
+def test_labels_that_the_model_lacks_have_their_own_colours_and_names(labels, legend):
+    probs, names = np.full((5, 2), 0.5), ["calm", "wild"]
+    figure = jh.plot.regimes(np.arange(5.0), probs, labels=labels, regime_names=names)
+    strip = np.asarray(figure.axes[-1].collections[0].get_array())[0]
+    np.testing.assert_allclose(strip, [*colours(4)[:, :3], [1, 1, 1]], atol=1e-6)
+    (key,) = figure.legends
+    assert [text.get_text() for text in key.get_texts()] == names + legend
+    np.testing.assert_allclose([patch.get_facecolor() for patch in key.get_patches()], colours(4))
+
+
+def test_labels_that_are_all_different_are_refused():
+    with pytest.raises(jh.InputError, match="over 500 different values"):
+        jh.plot.regimes(np.zeros(600), np.full((600, 2), 0.5), labels=np.arange(600))
+
+
+def test_novelty_is_drawn_wherever_a_posterior_s_probabilities_are(y):
+    model, novelty = known_model(), np.linspace(0, 1, 120)
+    plain = model.filter(y)
+    posterior = plain.replace(extras={"novelty": novelty})
+    for figure, expected in [
+        (jh.plot.regimes(y, posterior), novelty),
+        (jh.plot.regimes([y, y], [posterior] * 2), np.tile(novelty, 2)),
+        (jh.plot.forecast(y, model.forecast(y, 3), posterior, history=7), novelty[-7:]),
+    ]:
+        np.testing.assert_allclose(figure.axes[-1].lines[0].get_ydata(), expected)
+        assert figure.legends[0].get_texts()[-1].get_text() == "novelty"
+    assert not jh.plot.regimes(y, plain).axes[-1].lines
+
+
+@pytest.mark.parametrize(
     "convert",
     [
         lambda y: y.y,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ def publish(
         from jaxhmm import plot
 
         panels = [
-            (plot.regimes, (answer.values, answer.probs), drawing_options(data, answer.series))
+            (plot.regimes, (answer.values, _drawn(answer)), drawing_options(data, answer.series))
             for answer in answers
         ]
         draw(figure, panels)
@@ -96,6 +97,12 @@ def publish(
     else:
         with progress("Writing"):
             write_table(table, output)
+
+
+def _drawn(answer: Answer) -> SimpleNamespace:
+    """What a figure reads of a posterior."""
+    novelty = {name: own for name, own in answer.extras.items() if name == "novelty"}
+    return SimpleNamespace(probs=answer.probs, **novelty)
 
 
 def drawing_options(data: FileData, series: FileSeries) -> dict[str, Any]:

@@ -112,7 +112,7 @@ def test_output_is_utf_8_and_the_compiler_s_flags_are_left_alone(frame, environm
 
 
 def test_xla_s_want_of_memory_is_one_sentence(monkeypatch):
-    monkeypatch.setattr(app, "invoke", lambda _: jax.numpy.zeros(2**60, "int8").block_until_ready())
+    monkeypatch.setattr(app, "invoke", lambda _: jax.numpy.zeros(2**50, "int8").block_until_ready())
     assert "not enough memory" in jaxhmm("demo").refusal
 
 

@@ -54,4 +54,5 @@ def _period_starts(periods: pl.Series, frequency: str) -> pl.Series:
     else:
         older = {"min": "m", "T": "m", "H": "h", "S": "s", "L": "ms", "U": "us", "N": "ns"}
         starts = counts.astype(f"M8[{older.get(unit, unit)}]")
-    return pl.Series(np.where(periods.is_null(), np.datetime64("NaT"), starts.astype("M8[us]")))
+    missing = np.datetime64("NaT", "us")
+    return pl.Series(np.where(periods.is_null(), missing, starts.astype("M8[us]")))

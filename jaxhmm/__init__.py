@@ -4,8 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxhmm.backend import collector
+from jaxhmm.backend.cache import patches
 
 __version__ = "0.2.0"
+
+patches.watch()
 
 # Names load on first use, so that `jaxhmm --help` does not wait for JAX.
 _HOMES = {
@@ -69,6 +72,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jaxhmm' has no attribute {name!r}")
     with collector.paused():
         home = importlib.import_module(f"jaxhmm.{_HOME_OF.get(name, name)}")
+        collector.age_all()
     value = globals()[name] = home if name in _MODULES else getattr(home, name)
     return value
 

@@ -60,6 +60,19 @@ def test_every_public_name_loads_is_typed_and_is_in_the_manual():
         jh.fit_hm  # noqa: B018
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_importing_the_library_leaves_the_collector_as_it_was(frozen):
+    script = f"""
+import gc, jaxhmm
+if {frozen}:
+    gc.freeze()
+before = gc.isenabled(), gc.get_freeze_count() > 1000
+jaxhmm.InputError
+assert (gc.isenabled(), gc.get_freeze_count() > 1000) == before == (True, {frozen})
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_importing_the_library_changes_no_setting_of_jax():
     script = """
 import os, jax

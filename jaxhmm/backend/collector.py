@@ -18,3 +18,10 @@ def paused() -> Iterator[None]:
     finally:
         if running:
             gc.enable()
+
+
+def age_all() -> None:
+    """Count every object as old. After an import that spares a walk over all that it has made."""
+    if not gc.get_freeze_count():  # what a user has frozen must stay so
+        gc.freeze()
+        gc.unfreeze()

@@ -10,12 +10,26 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
+from jaxhmm.backend.cache import maps
 from jaxhmm.backend.deferred import expanded
 
 Built = TypeVar("Built")
 
 REMEMBERED = 32
-_BUILT: dict[tuple, Any] = {}
+
+
+class _Built:
+    """What `Program.reused` has built, the most recently used last."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[tuple, Any] = {}
+        maps.ROOM.holders.add(self)
+
+    def cache_clear(self) -> None:
+        self.by_key.clear()
+
+
+_BUILT = _Built()
 
 
 class Program:
@@ -37,16 +51,17 @@ class Program:
 
         `jax.jit` alone would keep the data that a function saw first, even once it has changed.
         """
-        key = (self.digest, *identity)
+        maps.ROOM.make()
+        key, known = (self.digest, *identity), _BUILT.by_key
         try:
             hash(key)
         except TypeError:
             return build()
         if self.calls_back:
             return build()
-        _BUILT[key] = built = _BUILT.pop(key, None) or build()
-        if len(_BUILT) > REMEMBERED:
-            del _BUILT[next(iter(_BUILT))]
+        known[key] = built = known.pop(key, None) or build()
+        if len(known) > REMEMBERED:
+            del known[next(iter(known))]
         return built
 
 

@@ -6,10 +6,8 @@ process would still trace. Here a program is looked up by its function and argum
 
 import contextlib
 import functools
-import gc
 import pickle
 import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,17 +16,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.extend.backend import register_backend_cache
 from jax.tree_util import PyTreeDef
 
-from jaxhmm.backend import collector, fingerprints, store, xla
+from jaxhmm.backend import collector, forks, xla
+from jaxhmm.backend.cache import fingerprints, maps, store
 from jaxhmm.backend.numerics import is_traced, is_tracing
 
 Result = TypeVar("Result")
 
 MOST_IN_MEMORY = 512  # programs of one function
-# A program takes hundreds of memory maps. Past the 65,530 that Linux allows, XLA crashes.
-MOST_MAPS = 45_000
-_ALL: weakref.WeakSet = weakref.WeakSet()
+# Part of the key of JAX's caches. What they hold from other traces may have been made under a patch
+# that has since been removed, so a program for the disk uses none of it.
+_FOR_DISK = jax.make_user_context(False)
 
 
 class Executable(NamedTuple):
@@ -49,8 +49,8 @@ def kept(
     """`jax.jit` as a decorator, with the first `n_static` arguments static.
 
     An outermost call is compiled with the options `effort(*arguments)`, and kept on disk unless
-    its arguments hold a user's class or function. Arguments are positional. The function must
-    depend only on them, on this package's source and on JAX's settings.
+    its arguments hold a user's class or function, or the library is patched. Arguments are
+    positional. The function must depend only on them, on this package and on JAX's settings.
     """
     return lambda function: Kept(function, n_static, effort)
 
@@ -61,18 +61,27 @@ class Kept(Generic[Result]):
     def __init__(self, function: Callable[..., Result], n_static: int, effort: Callable) -> None:
         functools.update_wrapper(self, function)
         self.function, self.n_static, self.effort = function, n_static, effort
-        self._jitted = functools.cache(self._jit)
+        self.cache_clear()
+        maps.ROOM.holders.add(self)
+        register_backend_cache(self, function.__name__)  # for `jax.clear_caches`
+
+    def cache_clear(self) -> None:
+        """Let go of this function's programs in memory, and of no others."""
+        # JAX keeps a program for as long as its function lives, so it is given a copy.
+        copy = functools.wraps(self.function)(functools.partial(self.function))
+        self._jitted = functools.cache(functools.partial(_jit, copy, self.n_static))
         self._by_call: dict[tuple, Executable | xla.Effort] = {}
         # By name, NumPy and JAX arrays share a program. Each entry is a wait for it.
         self._by_name: dict[str, Callable[[], Executable]] = {}
-        _ALL.add(self)
 
     def __call__(self, *arguments: Any) -> Result:
+        forks.refuse_child()
         if is_tracing():  # only an outermost `jit` may have options
             return self._jitted(())(*arguments)
         leaves, key = self._keyed(arguments)
         if (found := self._by_call.get(key)) is None:
-            found = _remembered(self._by_call, key, self._find(arguments))
+            found = self._find(arguments)
+            _remembered(self._by_call, key, found)
         if isinstance(found, Executable):
             return found.result.unflatten(found.compiled(*leaves))
         return self._jitted(found)(*arguments)
@@ -111,13 +120,9 @@ class Kept(Generic[Result]):
         kinds = map(_kind, leaves)
         return leaves, (arguments[: self.n_static], structure, xla.call_settings(), *kinds)
 
-    def _jit(self, effort: xla.Effort) -> Callable:
-        options, statics = xla.compiler_options(effort), range(self.n_static)
-        return jax.jit(self.function, static_argnums=statics, compiler_options=options)
-
     def _find(self, arguments: tuple) -> Executable | xla.Effort:
         """The executable, loaded or made and saved; or else the options for a plain `jit`."""
-        release_if_crowded(MOST_MAPS)
+        maps.ROOM.make()
         if (place := self._place(arguments)) is None:
             return self.effort(*arguments)
         if (wait := self._by_name.pop(place.name, None)) is not None:
@@ -131,9 +136,10 @@ class Kept(Generic[Result]):
         leaves, structure = jax.tree.flatten(arguments[self.n_static :])
         if (folder := store.folder()) is None or not _is_plain(leaves):
             return None
+        types = [_spelled_type(jax.typeof(leaf)) for leaf in leaves]
         name = fingerprints.of(
             (self.function.__module__, self.function.__qualname__, self.effort(*arguments)),
-            (arguments[: self.n_static], structure, [repr(jax.typeof(leaf)) for leaf in leaves]),
+            (arguments[: self.n_static], structure, types),
         )
         return None if name is None else _Location(folder, name)
 
@@ -159,18 +165,16 @@ class Kept(Generic[Result]):
             for kind in map(jax.typeof, leaves)
         ]
         options = xla.compiler_options(self.effort(*arguments))
-        return jax.jit(flat, compiler_options=options).lower(*types), found[0]
+        with _FOR_DISK(True):
+            return jax.jit(flat, compiler_options=options).lower(*types), found[0]
 
 
-def release_if_crowded(most_maps: int) -> None:
-    """Forget all compiled programs if the process has more memory maps than this."""
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        if maps.read().count(b"\n") > most_maps:
-            for function in list(_ALL):
-                function._by_call.clear()
-                function._by_name.clear()
-            jax.clear_caches()
-            gc.collect()
+def _jit(function: Callable, n_static: int, effort: xla.Effort) -> Callable:
+    options = xla.compiler_options(effort)
+    return jax.jit(function, static_argnums=range(n_static), compiler_options=options)
+
+
+_spelled_type = functools.lru_cache(MOST_IN_MEMORY)(repr)
 
 
 def _kind(leaf: Any) -> tuple:
@@ -182,11 +186,10 @@ def _kind(leaf: Any) -> tuple:
     return kind, jax.typeof(leaf), getattr(leaf, "sharding", None)
 
 
-def _remembered(table: dict, key: object, value: Result) -> Result:
+def _remembered(table: dict, key: object, value: object) -> None:
     if len(table) >= MOST_IN_MEMORY:
         table.clear()
     table[key] = value
-    return value
 
 
 def _is_plain(leaves: Sequence[object]) -> bool:

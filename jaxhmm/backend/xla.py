@@ -12,7 +12,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 TESTED = jax.__version_info__ < (0, 13)
 
 # The settings that `jit` traces anew for, this thread's included. JAX has no public name for them.
-trace_settings: Callable[[], tuple] = jax._src.config.trace_context if TESTED else tuple
+# Without them every call goes through `jit`, and only the precision shapes what is kept beside it.
+trace_settings: Callable[[], tuple] = (
+    jax._src.config.trace_context if TESTED else lambda: (jax.enable_x64.value,)
+)
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -27,14 +30,12 @@ Effort = tuple[tuple[str, Any], ...]
 WIDE: Effort = (("xla_cpu_prefer_vector_width", 512),)
 # For many small operations, where handing half of each to another thread costs more than it saves.
 UNSPLIT: Effort = (*WIDE, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"))
-# JAX 0.10 still has the older emitters, which compile in half the time but vectorise less. It also
-# cuts a program in more parts than there are cores to compile them.
-_OLD_EMITTERS = (
-    ("xla_cpu_use_fusion_emitters", False),
-    ("xla_cpu_parallel_codegen_split_count", min(CORES, 32)),
-) * (jax.__version_info__ < (0, 11))
-QUICK: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 1))
-QUICKEST: Effort = (*_OLD_EMITTERS, ("xla_backend_optimization_level", 0))
+# JAX 0.10 cuts a program in more parts than there are cores to compile them.
+_PARTS = (("xla_cpu_parallel_codegen_split_count", min(CORES, 32)),) * (
+    jax.__version_info__ < (0, 11)
+)
+QUICK: Effort = (*_PARTS, ("xla_backend_optimization_level", 1))
+QUICKEST: Effort = (*_PARTS, ("xla_backend_optimization_level", 0))
 
 
 # Up to this many values in a pass, a job is over before faster code would repay its compilation.
@@ -61,6 +62,13 @@ def compiler_options(effort: Effort) -> dict[str, Any]:
     return {name: value for name, value in effort if applies and name not in flags}
 
 
+def flags_in_force() -> bytes:
+    """XLA's own options. It reads `XLA_FLAGS` once, so the environment may no longer show them."""
+    options = jax._src.lib.xla_client.CompileOptions()
+    options.executable_build_options.debug_options  # noqa: B018  # this fills them in
+    return options.SerializeAsString()
+
+
 def call_settings() -> tuple:
     """`trace_settings()`, then the settings that act each time a `jit` is called."""
     return (
@@ -70,6 +78,11 @@ def call_settings() -> tuple:
         jax.debug_infs.value,
         jax.config.jax_disable_jit,  # type: ignore[attr-defined]
     )
+
+
+def has_started() -> bool:
+    """Whether JAX has opened its devices, which starts its threads."""
+    return TESTED and jax._src.xla_bridge.backends_are_initialized()
 
 
 def vmapped_mesh_axes() -> frozenset[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 
-from jaxhmm.backend import traces, xla
+from jaxhmm.backend import forks, traces, xla
 from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing
 from jaxhmm.core import compiled, dispatch
 from jaxhmm.core.compiled import Plan
@@ -26,6 +26,7 @@ MOST_PACKED = 1024  # values in a state
 
 def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
     """Absorb one row. A plain call on one stream raises if it fails."""
+    forks.refuse_child()
     stream = None if is_tracing() else _stream(plan, arrays, state, row)
     words = None if stream is None else stream.packed(state)
     if stream is None or words is None:

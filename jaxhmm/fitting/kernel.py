@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxhmm.backend import platform
+from jaxhmm.backend.cache.filtered import FilteredJit
 from jaxhmm.backend.numerics import cast_floats, float_dtype, is_traced, map_in_batches
 from jaxhmm.core import dispatch, status
 from jaxhmm.core.results import Fit
@@ -140,7 +141,7 @@ def _terms(model: KernelHMM, rows: Rows, lengths: Int[Array, " series"]) -> Floa
     return map_in_batches(one, (rows, lengths), at_once).reshape(-1, 2)
 
 
-@eqx.filter_jit
+@FilteredJit
 def _search(start: KernelHMM, batches: list[tuple[Rows, Any]]) -> KernelFit:
     def terms(bandwidth: Array) -> Array:
         model = start.replace(bandwidth=bandwidth)

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxhmm.backend.cache.filtered import FilteredJit
 from jaxhmm.backend.numerics import cast_floats, is_float_array, is_traced
 from jaxhmm.backend.programs import Program
 from jaxhmm.backend.progress import progress
@@ -154,9 +155,9 @@ class _Loop(abc.ABC):
     def __init__(self, loss: Callable[..., Array], held: Masks, optimizer: Any, steps: int) -> None:
         self.loss, self.held, self.optimizer, self.steps = loss, held, optimizer, steps
         # Each through a new function, so that JAX's caches never mix two loops up.
-        self.begin = eqx.filter_jit(lambda model: self._begin(self._coordinates(model)))
-        self.advance = eqx.filter_jit(lambda model, *a: self._advance(self._coordinates(model), *a))
-        self.finish = eqx.filter_jit(lambda model, run: self._finish(self._coordinates(model), run))
+        self.begin = FilteredJit(lambda model: self._begin(self._coordinates(model)))
+        self.advance = FilteredJit(lambda model, *a: self._advance(self._coordinates(model), *a))
+        self.finish = FilteredJit(lambda model, run: self._finish(self._coordinates(model), run))
 
     def _coordinates(self, model: Any) -> Coordinates:
         return Coordinates(model, Entries(self.held), paths=self.held)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxhmm.backend import forks
 from jaxhmm.backend.numerics import is_traced
 from jaxhmm.inputs import frames, times
 from jaxhmm.inputs import labels as labelling
@@ -136,6 +137,7 @@ def read(
 
     Channels of words become codes. Without `words`, those that `names` does not know are refused.
     """
+    forks.refuse_child()
     is_list = isinstance(y, list | tuple) and any(_is_series(item) for item in y)
     inputs = {"y": y, "exog": exog, "covariates": covariates, "labels": labels}
     each = [split(role, value, len(y)) if is_list else [value] for role, value in inputs.items()]

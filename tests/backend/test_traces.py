@@ -1,7 +1,10 @@
 """Compiled programs outlive the process, and never give another program's answer."""
 
 import dataclasses
+import gc
+import mmap
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -12,9 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy import stats
 
-from jaxhmm.backend import fingerprints, platform, store, traces
+import jaxhmm as jh
+from jaxhmm.backend import numerics, platform, programs, traces
+from jaxhmm.backend.cache import fingerprints, maps, patches, store
 from jaxhmm.core.results import Posterior
+from jaxhmm.emissions import registry
 
 X = np.arange(3.0)
 
@@ -22,6 +29,7 @@ X = np.arange(3.0)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv(store.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setattr(patches, "_patched", [])  # forget the patches of other tests
     return tmp_path / "cache"
 
 
@@ -154,6 +162,70 @@ def test_a_users_own_code_is_never_kept(fresh, folder, static):
     assert not list(folder.iterdir())
 
 
+def replace(owner, name, value):
+    return lambda patch: patch.setattr(owner, name, value, raising=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    {
+        "method": replace(jh.Gamma, "log_table", own),
+        "inherited method": replace(jh.Gamma, "_table", own),
+        "special method": replace(jh.Gamma, "__post_init__", own),
+        "class attribute": replace(jh.Emission, "reads_log_table", True),
+        "function": replace(numerics, "safe_log", jnp.log),
+        "constant": replace(numerics, "UNROLLED", 4),
+        "constant by an array": replace(numerics, "UNROLLED", X),
+        "code": replace(numerics.safe_log, "__code__", own.__code__),
+        "code of a property": replace(jh.Gamma.support.fget, "__code__", own.__code__),
+        "default": replace(jh.Gamma.estimator, "__defaults__", (None,)),
+        "table": lambda patch: patch.setitem(registry.FAMILIES, "gamma", "gaussian.Gaussian"),
+        "operation of JAX": replace(jnp, "log", jnp.log2),
+        "import hook": lambda patch: patch.delitem(patches._RECORDS, numerics.__name__),
+    }.items(),
+    ids=lambda item: item[0],
+)
+def test_a_patched_library_neither_loads_nor_stores(fresh, folder, change):
+    fresh()(2, X)
+    (stored,) = folder.iterdir()
+    with pytest.MonkeyPatch.context() as patch:
+        change[1](patch)
+        for exponent in (2, 3):
+            fresh()(exponent, X)
+    assert fresh.traced == [2, 2, 3]
+    assert list(folder.iterdir()) == [stored]
+
+
+def test_subclassing_pickling_and_importing_are_not_patches(fresh):
+    class Mine(jh.Gamma):
+        def log_density(self, y, lags, exog):
+            return y
+
+    fresh()(2, X)
+    pickle.dumps((jh.Gamma([1.0], [1.0]), jh.Prior(), jh.positive))
+    for name in jh.__all__:
+        getattr(jh, name)
+    fresh()(2, X)
+    assert fresh.traced == [2]
+
+
+def test_a_trace_that_jax_remembers_from_under_a_patch_is_not_stored(folder):
+    inner = jax.jit(lambda values: values + numerics.UNROLLED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numerics, "UNROLLED", -1)
+        jax.jit(lambda values: inner(values))(X)
+    assert_array_equal(traces.kept(0)(lambda values: inner(values))(X), X + numerics.UNROLLED)
+
+
+def test_clearing_jaxs_caches_lets_a_patch_take_effect(folder, monkeypatch):
+    shift = traces.kept(0)(lambda values: values + numerics.UNROLLED)
+    shift(X)
+    monkeypatch.setattr(numerics, "UNROLLED", -1)
+    monkeypatch.setattr(jax._src.util, "_caches", {shift: jax._src.util._caches[shift]})
+    jax._src.util.clear_all_caches()  # as `jax.clear_caches` does, but other tests keep theirs
+    assert_array_equal(shift(X), X - 1)
+
+
 def test_a_program_that_calls_back_is_not_kept(folder):
     heard = []
 
@@ -238,15 +310,107 @@ def test_programs_are_whole_though_jaxs_own_cache_is_on(folder, tmp_path, monkey
     assert printed(script) == printed(script) == expected
 
 
+GAMMA = """
+from unittest import mock
+import jax, jaxhmm as jh
+{}
+model = jh.HMM(jh.MarkovChain([[1.0]]), jh.Gamma([2.0], [1.0]))
+print(0, float(model.log_likelihood([1.0, 3.0])))
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="only Linux limits memory maps")
-def test_programs_are_released_before_the_process_runs_out_of_memory_maps(monkeypatch):
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "jh.Gamma.log_table = lambda self, window: -window.y",
+        # Before the library is imported, and disguised.
+        "import functools; log = jax.numpy.log\n"
+        "jax.numpy.log = functools.wraps(log)(lambda x: 2 * log(x))",
+        # It is over before the call, but a module that was imported meanwhile has a copy.
+        "with mock.patch('jaxhmm.emissions.special.stirling', lambda shape: shape): jh.Gamma",
+    ],
+    ids=["method", "operation", "copied"],
+)
+def test_a_patch_in_one_process_does_not_reach_the_next(folder, patch):
+    expected = pytest.approx(stats.gamma(4, scale=0.5).logpdf([1, 3]).sum(), rel=1e-5)
+    assert float(printed(GAMMA.format(patch))[1]) != expected
+    assert float(printed(GAMMA.format(""))[1]) == expected
+
+
+@pytest.mark.slow
+def test_flags_that_xla_has_read_count_after_they_have_left_the_environment(folder):
+    script = """
+import os, sys, jax
+from jaxhmm.backend import traces
+os.environ["XLA_FLAGS"] = sys.argv[1]
+jax.jit(abs)(1.0)
+del os.environ["XLA_FLAGS"]
+print(0, traces.kept(0)(jax.numpy.isnan)(float("nan")))
+"""
+    careless = "--xla_cpu_enable_fast_math=true --xla_cpu_fast_math_honor_nans=false"
+    assert printed(script, careless)[1] == "False\n"
+    assert printed(script, "")[1] == "True\n"
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """A function of the library's, one of a user's, and a list of their traces."""
+    if not maps.count():
+        pytest.skip("only Linux limits memory maps")
+    monkeypatch.setattr(maps, "ROOM", maps.Room())  # other tests keep their programs
     traced = []
-    double = traces.kept(0)(lambda x: traced.append(x.shape) or 2 * x)
-    for size in (1, 1, 2, 1):
-        double(np.ones(size))
-    assert traced == [(1,), (2,)]
-    monkeypatch.setattr(traces, "MOST_MAPS", 0)
-    double(np.ones(3))
-    assert double(np.ones(1)) == 2
-    assert traced[2:] == [(3,), (1,)]
+    ours = traces.kept(0)(lambda x: traced.append(x.size) or 2 * x)
+    return ours, jax.jit(lambda x: traced.append("user") or x + 1), traced
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_the_library_releases_its_own_programs_before_the_limit_of_maps(
+    counted, monkeypatch, request, on_disk
+):
+    ours, users, traced = counted
+    if on_disk:
+        request.getfixturevalue("folder")
+    users(X)
+    gc.collect()
+    limit = maps.count() + 90
+    monkeypatch.setattr(maps, "limit", lambda: limit)
+    for size in range(2, 50):  # each takes three maps or more
+        assert ours(np.ones(size)).shape == (size,)
+        assert maps.count() < limit
+    users(X)
+    assert traced.count("user") == 1
+
+
+def test_maps_that_are_not_the_librarys_release_nothing(counted, monkeypatch):
+    ours, users, traced = counted
+    monkeypatch.setattr(maps, "LARGEST_PROGRAM", 10**9)  # so that every new call counts them
+    others = [mmap.mmap(-1, 1) for _ in range(min(46_000, maps.limit() - 5000) - maps.count())]
+    for size in (1, 2, 3, 1, 2):
+        users(X)
+        ours(np.ones(size))
+    del others
+    assert traced == ["user", 1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", ["tune", "sweep"])
+def test_the_programs_of_tune_and_sweep_are_released_too(counted, monkeypatch, verb):
+    monkeypatch.setattr(programs, "_BUILT", programs._Built())
+    model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.2, 0.8]]), jh.Gaussian([0, 2], 1))
+
+    def maps_before_and_after_release(rows):
+        if verb == "tune":
+            jh.tune(model, lambda model: -model.log_likelihood(np.ones(rows)), steps=2)
+        else:
+            jh.sweep(lambda key: {"a": model.log_likelihood(jax.random.normal(key, (rows,)))})
+        held = maps.count()
+        for holder in list(maps.ROOM.holders):
+            holder.cache_clear()
+        gc.collect()
+        return held, maps.count()
+
+    _, before = maps_before_and_after_release(5)
+    held, after = maps_before_and_after_release(6)
+    assert after - before < (held - before) / 2

@@ -1,5 +1,8 @@
 """A small state travels in one buffer, and nothing else about it changes."""
 
+import subprocess
+import sys
+
 import chex
 import jax
 import numpy as np
@@ -45,3 +48,26 @@ def test_a_step_that_is_compiled_unfused_equals_the_filter():
     model = jh.HMM(jh.MarkovChain(np.eye(8) / 2 + 1 / 16), jh.Gaussian(np.arange(8) / 4, 1))
     _, probs = model.step(model.step(model.init(), Y[0, 0])[0], Y[0, 1])
     assert_allclose(probs, model.filter(Y[0, :2]).probs[1], atol=1e-6)
+
+
+UNTESTED = """
+import jax, numpy as np
+jax.__version_info__ = (99, 0, 0)
+import jaxhmm as jh
+from jaxhmm.backend import xla
+
+assert not xla.TESTED
+model = jh.HMM(jh.MarkovChain([[0.75, 0.25], [0.5, 0.5]]), jh.Gaussian([0, 2], 1))
+state, y = model.init(), np.array([0.1, 1.7, 0.9, 2.2])
+for row, x64 in enumerate([False, True, False, True]):
+    jax.config.update("jax_enable_x64", not x64)  # the scope outranks it
+    with jax.enable_x64(x64):
+        state, probs = model.step(state, y[row])
+        expected = np.asarray(model.filter(y).probs)[row]
+        np.testing.assert_allclose(probs, expected, atol=1e-6, strict=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_stream_follows_the_precision_on_a_jax_that_was_not_tested():
+    subprocess.run([sys.executable, "-c", UNTESTED], check=True)

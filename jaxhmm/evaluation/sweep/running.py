@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxhmm.backend import forks
 from jaxhmm.backend.numerics import float_dtype
 from jaxhmm.backend.progress import progress
 from jaxhmm.core.parameters import check_count
@@ -50,6 +51,7 @@ def sweep(
         >>> list(table), len(table["draw"]), len(table.summary()["draw_se"])
         (['scale', 'repeat', 'draw'], 6, 2)
     """
+    forks.refuse_child()
     runs, seed = SweepGrid(grid, repeats), _seed(key)
     if batch_size is not None:
         check_count("batch_size", batch_size)

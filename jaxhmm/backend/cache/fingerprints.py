@@ -16,9 +16,10 @@ from pathlib import Path
 import jax
 
 from jaxhmm.backend import xla
+from jaxhmm.backend.cache import patches
 from jaxhmm.backend.platform import device_memory
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = str(Path(__file__).parents[2])
 LIBRARIES = ("jax", "jaxlib", "equinox", "optax", "blackjax", "numpy", "scipy", "ml_dtypes")
 # The code of these is pinned by a version or by our source. Any other may change unseen.
 _PINNED = {"jaxhmm", *LIBRARIES, "builtins", "collections", "copyreg", "functools", "_operator"}
@@ -27,14 +28,14 @@ _HARMLESS = re.compile(r"_log_|logging|traceback|dump|cache|explain|one_pass", r
 
 
 def of(*parts: object) -> str | None:
-    """The name of the program that `parts` specify here; `None` if they hold a user's code."""
-    if _SOURCE is None or (specified := spelled(parts)) is None:
+    """The name of the program that `parts` specify here; `None` if a user's code may be in it."""
+    if _SOURCE is None or not patches.ruled_out() or (specified := spelled(parts)) is None:
         return None
     settings = [*jax.config.values.items()]
     settings += [item for item in os.environ.items() if item[0].startswith(_VARIABLES)]
     chosen = sorted(repr(item) for item in settings if not _HARMLESS.search(item[0]))
     in_this_thread = re.sub(r" at 0x\w+", "", repr(xla.trace_settings()))
-    surroundings = repr((_SOURCE, _machine(), chosen, in_this_thread))
+    surroundings = repr((_SOURCE, _machine(), chosen, in_this_thread, xla.flags_in_force()))
     return hashlib.sha256(surroundings.encode() + specified).hexdigest()
 
 
@@ -63,10 +64,13 @@ class _Speller(pickle.Pickler):
 
 
 def _source() -> str | None:
-    digest, paths = hashlib.sha256(), sorted(PACKAGE.rglob("*.py"))
+    # With plain strings: every process pays for this, and `pathlib` would double it.
+    found = (os.path.join(folder, name) for folder, _, names in os.walk(PACKAGE) for name in names)
+    digest, paths = hashlib.sha256(), sorted(path for path in found if path.endswith(".py"))
     try:
         for path in paths:
-            digest.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
+            with open(path, "rb", buffering=0) as file:
+                digest.update(os.fsencode(path.removeprefix(PACKAGE)) + file.read())
     except OSError:
         return None
     return digest.hexdigest() if paths else None
@@ -86,7 +90,9 @@ def _machine() -> tuple:
     versions = [sys.version]
     for library in LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions.append(f"{library} {metadata.version(library)}")
+            # What was imported may not be the first on the path, or may have been upgraded since.
+            imported = getattr(sys.modules.get(library), "__version__", None)
+            versions.append(f"{library} {imported or metadata.version(library)}")
     devices = [(each.device_kind, each.client.platform_version) for each in jax.devices()]
     return versions, devices, device_memory(), xla.CORES, platform.machine(), _processor()
 

@@ -1,0 +1,1 @@
+"""What keeps compiled programs on disk and in memory."""

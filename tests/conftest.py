@@ -30,7 +30,7 @@ def pytest_runtest_makereport(call):
 
     from jaxhmm.backend.cache import maps
 
-    if maps.count() > 0.6 * maps.limit():
+    if maps.count() > min(40_000, 0.6 * maps.limit()):
         jax.clear_caches()
         gc.collect()
 

@@ -196,12 +196,13 @@ def test_a_patched_library_neither_loads_nor_stores(fresh, folder, change):
     assert list(folder.iterdir()) == [stored]
 
 
-def test_subclassing_pickling_and_importing_are_not_patches(fresh):
+def test_subclassing_pickling_and_importing_are_not_patches(fresh, monkeypatch):
     class Mine(jh.Gamma):
         def log_density(self, y, lags, exog):
             return y
 
     fresh()(2, X)
+    monkeypatch.setattr(np, "float", float, raising=False)  # as scripts do for older packages
     pickle.dumps((jh.Gamma([1.0], [1.0]), jh.Prior(), jh.positive))
     for name in jh.__all__:
         getattr(jh, name)

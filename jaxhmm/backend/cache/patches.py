@@ -41,24 +41,33 @@ class _Record:
     """One module as it was."""
 
     def __init__(self, module: ModuleType) -> None:
-        self.name = module.__name__
+        self.name, self.is_ours = module.__name__, module.__name__.startswith(PACKAGE)
         self.mappings: list[Mapping] = []
         self.copies: list[dict] = []
         self.functions: list[FunctionType] = []
         self.contents: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
-        self._add_mapping(vars(module), deep=self.name.startswith(PACKAGE))
+        self._add_mapping(vars(module), deep=self.is_ours)
         self.behaviours = list(map(_behaviour, self.functions))
 
     def holds(self) -> bool:
         try:
             return (
-                (self.mappings == self.copies or all(map(_is_kept, self.mappings, self.copies)))
+                (self.mappings == self.copies or self._differs_harmlessly())
                 and list(map(_behaviour, self.functions)) == self.behaviours
                 and all(_contents(live) == old for live, old in self.contents)
             )
         except (ValueError, TypeError):  # an array was compared with what took its place
             return False
+
+    def _differs_harmlessly(self) -> bool:
+        """Python adds submodules, and notes like `__slotnames__`. Others may add to their own."""
+        for live, copy in zip(self.mappings, self.copies, strict=True):
+            for name in live.keys() - copy.keys():
+                is_note = _is_pythons(name) and not callable(live[name])
+                if is_note or isinstance(live[name], ModuleType) or not self.is_ours:
+                    copy[name] = live[name]
+        return self.mappings == self.copies
 
     def _add_mapping(self, live: Mapping, deep: bool = True) -> None:
         self.mappings.append(live)
@@ -96,15 +105,6 @@ def _is_pythons(name: object) -> bool:
 
 def _contents(value: Any) -> Any:
     return value.tobytes() if hasattr(value, "tobytes") else value.copy()
-
-
-def _is_kept(live: Mapping, copy: dict) -> bool:
-    """Whether they differ only by what Python adds: submodules, and notes like `__slotnames__`."""
-    for name in live.keys() - copy.keys():
-        value = live[name]
-        if isinstance(value, ModuleType) or (_is_pythons(name) and not callable(value)):
-            copy[name] = value
-    return live == copy
 
 
 def _is_foreign(value: Any) -> bool:

@@ -38,6 +38,15 @@ class Executable(NamedTuple):
     result: PyTreeDef
 
 
+class _Stored(NamedTuple):
+    """A program as it is on disk."""
+
+    program: bytes
+    n_arguments: int
+    hollow: Any  # equinox's structures do not survive pickling, but a result with blank leaves does
+    types: list[tuple]  # of the result's leaves
+
+
 class _Location(NamedTuple):
     folder: Path
     name: str
@@ -72,7 +81,7 @@ class Kept(Generic[Result]):
         self._jitted = functools.cache(functools.partial(_jit, copy, self.n_static))
         self._by_call: dict[tuple, Executable | xla.Effort] = {}
         # By name, NumPy and JAX arrays share a program. Each entry is a wait for it.
-        self._by_name: dict[str, Callable[[], Executable]] = {}
+        self._by_name: dict[str, Callable[[], Executable | None]] = {}
 
     def __call__(self, *arguments: Any) -> Result:
         forks.refuse_child()
@@ -96,23 +105,27 @@ class Kept(Generic[Result]):
         return lambda *leaves: jax.tree.leaves(jitted(*statics, *structure.unflatten(leaves)))
 
     def prepare(self, *arguments: Any) -> Result | None:
-        """Start to compile a call that is to come, and return the shapes of its result.
+        """Start to load or compile a call that is to come, and return the shapes of its result.
 
-        They can stand for arguments in the next `prepare`, so one program is traced while
-        another compiles. It returns `None` if there is nothing to gain: the program is at hand,
+        They can stand for arguments in the next `prepare`, so several programs are made
+        ready at once. It returns `None` if there is nothing to gain: the program is at hand,
         or cannot be kept.
         """
         if is_tracing() or self._keyed(arguments)[1] in self._by_call:
             return None
         place = self._place(arguments)
-        if place is None or place.name in self._by_name or store.has(*place):
+        if place is None or place.name in self._by_name:
             return None
-        lowered, result = self._lowered(arguments)
-        future = _compilers().submit(_compiled, lowered, result, place)
+        result: Any
+        if (stored := _read(place)) is not None:
+            result, types = jax.tree.structure(stored.hollow), stored.types
+            future = _compilers().submit(_loaded, stored)
+        else:
+            lowered, result = self._lowered(arguments)
+            types, future = _types(lowered), _compilers().submit(_compiled, lowered, result, place)
         _remembered(self._by_name, place.name, future.result)
         return result.unflatten(
-            jax.ShapeDtypeStruct(out.shape, out.dtype, weak_type=out.weak_type)
-            for out in lowered.out_info
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types
         )
 
     def _keyed(self, arguments: tuple) -> tuple[list, tuple]:
@@ -125,10 +138,8 @@ class Kept(Generic[Result]):
         maps.ROOM.make()
         if (place := self._place(arguments)) is None:
             return self.effort(*arguments)
-        if (wait := self._by_name.pop(place.name, None)) is not None:
-            found = wait()
-        else:
-            found = _load(place) or _compiled(*self._lowered(arguments), place)
+        wait = self._by_name.pop(place.name, lambda: _loaded(_read(place)))
+        found = wait() or _compiled(*self._lowered(arguments), place)
         _remembered(self._by_name, place.name, lambda: found)
         return found
 
@@ -209,26 +220,36 @@ def _compilers() -> ThreadPoolExecutor:
 
 def _compiled(lowered: jax.stages.Lowered, result: PyTreeDef, place: _Location) -> Executable:
     executable = Executable(lowered.compile(), result)
-    _save(place, executable)
+    _save(place, executable, _types(lowered))
     return executable
 
 
-def _save(place: _Location, executable: Executable) -> None:
+def _types(lowered: jax.stages.Lowered) -> list[tuple]:
+    return [(out.shape, out.dtype, out.weak_type) for out in lowered.out_info]
+
+
+def _save(place: _Location, executable: Executable, types: list[tuple]) -> None:
     # JAX refuses a program that calls back into Python, with an error of any kind.
     with contextlib.suppress(Exception):
         program, arguments, _ = serialize_executable.serialize(executable.compiled)
-        # equinox's structures do not survive pickling, but a result with blank leaves does.
         hollow = executable.result.unflatten([0] * executable.result.num_leaves)
         survives = jax.tree.structure(pickle.loads(pickle.dumps(hollow))) == executable.result
         if survives and fingerprints.source_is_unchanged():
-            store.write(*place, pickle.dumps((program, arguments.num_leaves, hollow)))
+            store.write(*place, pickle.dumps(_Stored(program, arguments.num_leaves, hollow, types)))
 
 
-def _load(place: _Location) -> Executable | None:
-    if (contents := store.read(*place)) is None:
+def _read(place: _Location) -> _Stored | None:
+    with contextlib.suppress(Exception):  # whatever the cause, compiling again mends it
+        if (contents := store.read(*place)) is not None:
+            return pickle.loads(contents)
+    return None
+
+
+def _loaded(stored: _Stored | None) -> Executable | None:
+    if stored is None:
         return None
+    program, n_arguments, hollow, _ = stored
     try:
-        program, n_arguments, hollow = pickle.loads(contents)
         if b"lapack_" in program:
             _bind_lapack()
         results, result = jax.tree.flatten(hollow)
@@ -236,7 +257,7 @@ def _load(place: _Location) -> Executable | None:
         compiled = serialize_executable.deserialize_and_load(
             program, in_tree, out_tree, execution_devices=jax.devices()[:1]
         )
-    except Exception:  # whatever the cause, compiling again mends it
+    except Exception:  # likewise
         return None
     return Executable(compiled, result)
 

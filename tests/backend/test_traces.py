@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 from numpy.testing import assert_array_equal
 from scipy import stats
 
@@ -94,13 +95,35 @@ def test_other_source_hardware_or_flags_get_another_program(fresh, monkeypatch, 
     assert fresh.traced == [2, 2]
 
 
-def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh):
+def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh, folder):
     power = fresh()
     power.prepare(3, power.prepare(2, X).probs)
     assert fresh.traced == [2, 3]
     assert_array_equal(power(3, power(2, X).probs).probs, X**6)
-    assert power.prepare(2, X) is fresh().prepare(2, X) is None
+    assert power.prepare(2, X) is None
+    later = fresh()
+    later.prepare(3, later.prepare(2, X).probs)
+    shutil.rmtree(folder)  # both have been read
+    assert_array_equal(later(3, later(2, X).probs).probs, X**6)
     assert fresh.traced == [2, 3]
+
+
+def test_a_prepared_program_keeps_the_precision_of_its_caller(fresh):
+    with jax.enable_x64(True):
+        fresh()(2, X)
+        power = fresh()
+        assert power.prepare(2, X).probs.dtype == np.float64
+        assert_array_equal(power(2, X + 1e-9).probs, (X + 1e-9) ** 2, strict=True)
+    assert fresh.traced == [2]
+
+
+def test_a_prepared_program_that_fails_to_load_is_compiled(fresh, monkeypatch):
+    fresh()(2, X)
+    monkeypatch.setattr(serialize_executable, "deserialize_and_load", None)
+    power = fresh()
+    power.prepare(2, X)
+    assert_array_equal(power(2, X).probs, X**2)
+    assert fresh.traced == [2, 2]
 
 
 def test_nothing_is_kept_once_the_source_has_changed_under_the_process(fresh, folder, monkeypatch):
@@ -216,6 +239,7 @@ def test_a_trace_that_jax_remembers_from_under_a_patch_is_not_stored(folder):
         patch.setattr(numerics, "UNROLLED", -1)
         jax.jit(lambda values: inner(values))(X)
     assert_array_equal(traces.kept(0)(lambda values: inner(values))(X), X + numerics.UNROLLED)
+    assert list(folder.iterdir())
 
 
 def test_clearing_jaxs_caches_lets_a_patch_take_effect(folder, monkeypatch):

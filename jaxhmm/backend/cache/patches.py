@@ -61,11 +61,13 @@ class _Record:
             return False
 
     def _differs_harmlessly(self) -> bool:
-        """Python adds submodules, and notes like `__slotnames__`. Others may add to their own."""
+        """Python adds submodules, and notes like `__slotnames__`. We call no new name of others."""
+        if not self.is_ours:
+            return self.copies[0].items() <= self.mappings[0].items()
         for live, copy in zip(self.mappings, self.copies, strict=True):
             for name in live.keys() - copy.keys():
                 is_note = _is_pythons(name) and not callable(live[name])
-                if is_note or isinstance(live[name], ModuleType) or not self.is_ours:
+                if is_note or isinstance(live[name], ModuleType):
                     copy[name] = live[name]
         return self.mappings == self.copies
 

@@ -65,11 +65,6 @@ def _checksum(name: str, contents: bytes) -> bytes:
     return digest.digest()
 
 
-def has(folder: Path, name: str) -> bool:
-    """Whether there is an entry under `name`, whole or not."""
-    return os.path.exists(folder / (name + SUFFIX))
-
-
 def read(folder: Path, name: str) -> bytes | None:
     """What this user wrote under `name`, if it is still there and whole."""
     path = folder / (name + SUFFIX)

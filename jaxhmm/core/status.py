@@ -181,6 +181,15 @@ def judge(
     return jnp.where(screened != 0, screened, status).astype(jnp.int32)
 
 
+def outside(y: np.ndarray, support: Sequence[ValueSet] | None) -> np.ndarray:
+    """Flags on the finite values that their channel cannot take."""
+    flags = np.zeros(y.shape, bool)
+    with np.errstate(invalid="ignore"):
+        for channel, own in enumerate(support or ()):
+            flags[..., channel] = np.logical_not(own.contains(y[..., channel]))
+    return flags & np.isfinite(y)
+
+
 def check_data(
     data: Data,
     n_regimes: int,
@@ -193,8 +202,7 @@ def check_data(
         rows = Rows(*(None if a is None else np.asarray(a) for a in part.with_channels()))
         faults = list(_faults(rows, n_regimes, log_table, resumed, np))
         if support is not None:
-            inside = np.stack([one.contains(rows.y[..., d]) for d, one in enumerate(support)], -1)
-            faults.append((Status.IMPOSSIBLE, "y", ~(inside | np.isnan(rows.y))))  # type: ignore[arg-type]
+            faults.append((Status.IMPOSSIBLE, "y", outside(np.asarray(rows.y), support)))  # type: ignore[arg-type]
         for code, role, flags in faults:
             if not flags.any():
                 continue

@@ -75,8 +75,7 @@ def within_support(data: Data, regimes: int, support: Any) -> tuple[Data, list[N
         parts = []
         for part in data.parts:
             y = np.asarray(part.y)
-            inside = np.stack([one.contains(y[..., d]) for d, one in enumerate(support)], -1)
-            fails = (np.isfinite(y) & ~inside).any((-2, -1), keepdims=True)
+            fails = status.outside(y, support).any((-2, -1), keepdims=True)
             parts.append(part._replace(y=np.where(fails, np.nan, y)))
         if all(np.isnan(part.y).all() for part in parts):
             raise

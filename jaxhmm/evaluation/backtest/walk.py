@@ -16,7 +16,6 @@ from jaxhmm.core.model import Model
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Posterior, State
 from jaxhmm.core.status import Status
-from jaxhmm.emissions.base import Support
 from jaxhmm.evaluation.backtest.refits import Refitter, Span, filtered, members
 from jaxhmm.evaluation.backtest.result import Backtest, Refits, unpredicted
 from jaxhmm.evaluation.keywords import FitKeywords, options_for_each
@@ -217,7 +216,7 @@ class _Walk:
         sizes, support = refitter.plan.sizes, refitter.support
         if not refitter.asked.has_values:
             support = refitter.widest_support(self.data)
-            self.allowed = _inside(self.rows.y, support)
+            self.allowed = np.isfinite(self.rows.y) & ~checks.outside(self.rows.y, support)
         if self.single:
             checks.check_data(self.data, sizes.regimes, sizes.log_table, support)
         self.probs = np.full((*self.fitted_at.shape, sizes.regimes), np.nan, float_dtype())
@@ -257,7 +256,7 @@ class _Walk:
         # With no labels: a row's own is what is being predicted.
         block = jax.tree.map(lambda array: array[:, now:stop], self.rows._replace(labels=None))
         allowed, ruled_out = self.allowed[:, now:stop], self.ruled_out[:, now:stop]
-        ruled_out |= allowed & ~_inside(block.y, refitter.support)
+        ruled_out |= allowed & checks.outside(block.y, refitter.support)
         # A value in the support can still have no probability, which only the filter shows.
         may_pass = (allowed | np.isnan(block.y)).all(2)
         whole = Span(series.pad(block, self.step), np.full_like(self.lengths, self.step))
@@ -332,15 +331,6 @@ class _Walk:
             return [backtest(lambda a, i=i: a[i], lambda a: a, length) for i, length in each]
         batch = self.data.parts[0].y.shape[:-2]
         return [backtest(lambda a: a.reshape(batch + a.shape[1:]), jax.device_put, self.end)]
-
-
-def _inside(y: np.ndarray, support: tuple[Support, ...] | None) -> np.ndarray:
-    """Whether each value is a finite one that its channel can take."""
-    inside = np.isfinite(y)
-    for channel, own in enumerate(support or ()):
-        with np.errstate(invalid="ignore"):
-            inside[..., channel] &= own.contains(y[..., channel])
-    return inside
 
 
 def _blanked(array: np.ndarray, series: np.ndarray) -> Any:

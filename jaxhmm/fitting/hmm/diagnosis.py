@@ -14,7 +14,7 @@ from jaxhmm.fitting.problem import THIN
 from jaxhmm.fitting.restrictions import EMISSION, context_of
 from jaxhmm.fitting.specification import Job, Outcome
 from jaxhmm.inference.exact.model import HMM
-from jaxhmm.inputs.messages import InputError, Notice, Option
+from jaxhmm.inputs.messages import InputError, Notice, Option, Place
 from jaxhmm.inputs.series import Data
 
 # A regime within both of these is more often a few odd rows than what the user is looking for.
@@ -93,6 +93,13 @@ def _heavier_tails(job: Job) -> tuple[Any, ...]:
     return " If those rows are outliers, try ", Option("family", "student"), "."
 
 
+def _by_channel(flags: np.ndarray, data: Data) -> Iterator[tuple[Place, str]]:
+    """Each channel that is flagged in some regimes, and those regimes in words."""
+    for channel in np.flatnonzero(flags.any(0)):
+        own = np.flatnonzero(flags[:, channel])
+        yield place_of(data, channel), f"regime{'s' * (len(own) > 1)} {listed(own)}"
+
+
 def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
     """What the user of one fit should know about its estimates."""
     regimes, findings = len(found.occupancy), found.findings
@@ -110,22 +117,12 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
                 "collinear_channels",
                 "Some channels are combinations of others; their own noise is a lower bound.",
             )
-    for channel in np.flatnonzero(findings.constant.any(0)):
-        own = np.flatnonzero(findings.constant[:, channel])
-        yield Notice(
-            "no_noise",
-            place_of(data, channel),
-            f" has no noise to measure in regime{'s' * (len(own) > 1)} {listed(own)}, "
-            "so its noise there is a lower bound.",
-        )
-    for channel in np.flatnonzero(findings.scarce.any(0)):
-        own = np.flatnonzero(findings.scarce[:, channel])
-        yield Notice(
-            "not_identified",
-            place_of(data, channel),
-            f" has too few values in regime{'s' * (len(own) > 1)} {listed(own)}, "
-            "so it is not identified there.",
-        )
+    for place, where in _by_channel(findings.constant, data):
+        text = f" has no noise to measure in {where}, so its noise there is a lower bound."
+        yield Notice("no_noise", place, text)
+    for place, where in _by_channel(findings.scarce, data):
+        text = f" has too few values in {where}, so it is not identified there."
+        yield Notice("not_identified", place, text)
     for role, idle in zip(("exog", "covariates"), findings.aliased, strict=True):
         for column in np.flatnonzero(idle):
             place = data.place(None, None, int(column), role)

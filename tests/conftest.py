@@ -43,6 +43,16 @@ def float64():
         yield
 
 
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Where the test's programs are stored."""
+    from jaxhmm.backend.cache import patches, store
+
+    monkeypatch.setenv(store.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setattr(patches, "_patched", [])  # forget the patches of other tests
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():

@@ -13,7 +13,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxhmm as jh
-from jaxhmm.backend import traces
 from jaxhmm.core import compiled, validity
 
 EXAMPLES = [
@@ -133,16 +132,16 @@ def test_a_second_call_compiles_nothing(example, caplog):
 
 
 @pytest.mark.slow
-def test_a_program_from_disk_gives_the_same_answer(example, tmp_path, monkeypatch):
+def test_a_program_from_disk_gives_the_same_answer(example, cache_folder, monkeypatch):
     model, y, result = filtered(example)
     if not all(type(part).__module__.startswith("jaxhmm.") for part in validity.blocks(model)):
         pytest.skip("a user's own class is never kept")
-    monkeypatch.setenv("JAXHMM_CACHE", str(tmp_path))
-    run = chex.assert_max_traces(compiled.run.function, n=1)
-    chex.clear_trace_counter()
     for _ in range(2):  # each time as in a new process
-        monkeypatch.setattr(compiled, "run", traces.kept(2, compiled.run.effort)(run))
+        monkeypatch.setattr(compiled.run, "_by_call", {})
+        monkeypatch.setattr(compiled.run, "_by_name", {})
         chex.assert_trees_all_equal(model.filter(y), result)
+        assert any(cache_folder.iterdir())
+        monkeypatch.setattr(compiled.run, "_lowered", None)  # so it cannot be traced again
 
 
 def test_float32_agrees_with_float64(example):

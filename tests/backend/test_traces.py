@@ -28,14 +28,7 @@ X = np.arange(3.0)
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(store.VARIABLE, str(tmp_path / "cache"))
-    monkeypatch.setattr(patches, "_patched", [])  # forget the patches of other tests
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def fresh(folder):
+def fresh(cache_folder):
     """Makes the function anew, as another process would, and lists each time that it is traced."""
 
     def fresh():
@@ -95,7 +88,7 @@ def test_other_source_hardware_or_flags_get_another_program(fresh, monkeypatch, 
     assert fresh.traced == [2, 2]
 
 
-def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh, folder):
+def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh, cache_folder):
     power = fresh()
     power.prepare(3, power.prepare(2, X).probs)
     assert fresh.traced == [2, 3]
@@ -103,7 +96,7 @@ def test_a_program_prepared_from_shapes_is_the_one_that_is_called(fresh, folder)
     assert power.prepare(2, X) is None
     later = fresh()
     later.prepare(3, later.prepare(2, X).probs)
-    shutil.rmtree(folder)  # both have been read
+    shutil.rmtree(cache_folder)  # both have been read
     assert_array_equal(later(3, later(2, X).probs).probs, X**6)
     assert fresh.traced == [2, 3]
 
@@ -126,10 +119,12 @@ def test_a_prepared_program_that_fails_to_load_is_compiled(fresh, monkeypatch):
     assert fresh.traced == [2, 2]
 
 
-def test_nothing_is_kept_once_the_source_has_changed_under_the_process(fresh, folder, monkeypatch):
+def test_nothing_is_kept_once_the_source_has_changed_under_the_process(
+    fresh, cache_folder, monkeypatch
+):
     monkeypatch.setattr(fingerprints, "_source", lambda: "upgraded since the import")
     fresh()(2, X)
-    assert not list(folder.iterdir())
+    assert not list(cache_folder.iterdir())
 
 
 def test_gradients_and_debugging_switches_pass_through(fresh):
@@ -141,11 +136,11 @@ def test_gradients_and_debugging_switches_pass_through(fresh):
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "empty", "swap", "shared"])
-def test_a_damaged_program_is_made_again_in_silence_and_healed(fresh, folder, damage, capfd):
+def test_a_damaged_program_is_made_again_in_silence_and_healed(fresh, cache_folder, damage, capfd):
     fresh()(3, X)
-    (other,) = folder.iterdir()
+    (other,) = cache_folder.iterdir()
     fresh()(2, X)
-    (path,) = set(folder.iterdir()) - {other}
+    (path,) = set(cache_folder.iterdir()) - {other}
     whole = bytearray(path.read_bytes())
     whole[len(whole) // 2] ^= damage == "flip"
     contents = {"cut": whole[:100], "empty": b"", "swap": other.read_bytes()}
@@ -157,17 +152,17 @@ def test_a_damaged_program_is_made_again_in_silence_and_healed(fresh, folder, da
     assert capfd.readouterr().err == ""
 
 
-def test_the_programs_used_longest_ago_make_room(fresh, folder, monkeypatch):
+def test_the_programs_used_longest_ago_make_room(fresh, cache_folder, monkeypatch):
     for exponent in (2, 3):
         fresh()(exponent, X)
-    for path in folder.iterdir():
+    for path in cache_folder.iterdir():
         os.utime(path, (0, 0))
-    size = max(path.stat().st_size for path in folder.iterdir())
+    size = max(path.stat().st_size for path in cache_folder.iterdir())
     monkeypatch.setattr(store, "MOST_BYTES", 2.5 * size)
     for exponent in (2, 4, 2, 3):
         fresh()(exponent, X)
     assert fresh.traced == [2, 3, 4, 3]
-    assert len(list(folder.iterdir())) == 2
+    assert len(list(cache_folder.iterdir())) == 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,9 +175,9 @@ def own():
 
 
 @pytest.mark.parametrize("static", [Own, Own(), own, (1, frozenset([own])), lambda: None])
-def test_a_users_own_code_is_never_kept(fresh, folder, static):
+def test_a_users_own_code_is_never_kept(fresh, cache_folder, static):
     assert_array_equal(fresh()(static, X).probs, X**2)
-    assert not list(folder.iterdir())
+    assert not list(cache_folder.iterdir())
 
 
 def replace(owner, name, value):
@@ -208,15 +203,15 @@ def replace(owner, name, value):
     }.items(),
     ids=lambda item: item[0],
 )
-def test_a_patched_library_neither_loads_nor_stores(fresh, folder, change):
+def test_a_patched_library_neither_loads_nor_stores(fresh, cache_folder, change):
     fresh()(2, X)
-    (stored,) = folder.iterdir()
+    (stored,) = cache_folder.iterdir()
     with pytest.MonkeyPatch.context() as patch:
         change[1](patch)
         for exponent in (2, 3):
             fresh()(exponent, X)
     assert fresh.traced == [2, 2, 3]
-    assert list(folder.iterdir()) == [stored]
+    assert list(cache_folder.iterdir()) == [stored]
 
 
 def test_subclassing_pickling_and_importing_are_not_patches(fresh, monkeypatch):
@@ -233,16 +228,16 @@ def test_subclassing_pickling_and_importing_are_not_patches(fresh, monkeypatch):
     assert fresh.traced == [2]
 
 
-def test_a_trace_that_jax_remembers_from_under_a_patch_is_not_stored(folder):
+def test_a_trace_that_jax_remembers_from_under_a_patch_is_not_stored(cache_folder):
     inner = jax.jit(lambda values: values + numerics.UNROLLED)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(numerics, "UNROLLED", -1)
         jax.jit(lambda values: inner(values))(X)
     assert_array_equal(traces.kept(0)(lambda values: inner(values))(X), X + numerics.UNROLLED)
-    assert list(folder.iterdir())
+    assert list(cache_folder.iterdir())
 
 
-def test_clearing_jaxs_caches_lets_a_patch_take_effect(folder, monkeypatch):
+def test_clearing_jaxs_caches_lets_a_patch_take_effect(cache_folder, monkeypatch):
     shift = traces.kept(0)(lambda values: values + numerics.UNROLLED)
     shift(X)
     monkeypatch.setattr(numerics, "UNROLLED", -1)
@@ -251,7 +246,7 @@ def test_clearing_jaxs_caches_lets_a_patch_take_effect(folder, monkeypatch):
     assert_array_equal(shift(X), X - 1)
 
 
-def test_a_program_that_calls_back_is_not_kept(folder):
+def test_a_program_that_calls_back_is_not_kept(cache_folder):
     heard = []
 
     @traces.kept(0)
@@ -261,21 +256,21 @@ def test_a_program_that_calls_back_is_not_kept(folder):
 
     jax.block_until_ready(report(X))
     assert len(heard) == 1
-    assert not list(folder.iterdir())
+    assert not list(cache_folder.iterdir())
 
 
 def test_a_folder_that_is_off_unusable_or_shared_costs_only_time(
-    fresh, folder, monkeypatch, caplog
+    fresh, cache_folder, monkeypatch, caplog
 ):
-    folder.mkdir()
-    folder.chmod(0o1777)
-    (folder.parent / "file").touch()
-    for setting in (folder, "off", folder.parent / "file" / "cache"):
+    cache_folder.mkdir()
+    cache_folder.chmod(0o1777)
+    (cache_folder.parent / "file").touch()
+    for setting in (cache_folder, "off", cache_folder.parent / "file" / "cache"):
         monkeypatch.setenv(store.VARIABLE, str(setting))
         for _ in range(2):
             assert_array_equal(fresh()(2, X).probs, X**2)
     assert len(fresh.traced) == 6
-    assert not list(folder.iterdir())
+    assert not list(cache_folder.iterdir())
     assert caplog.text.count("other users") == 1
 
 
@@ -318,7 +313,7 @@ def printed(script, *arguments):
 
 
 @pytest.mark.slow
-def test_a_second_process_neither_traces_nor_compiles_and_gives_the_same_answers(folder):
+def test_a_second_process_neither_traces_nor_compiles_and_gives_the_same_answers(cache_folder):
     compilations, answers = printed(SCRIPT, 600)
     assert compilations != "0"
     assert printed(SCRIPT, 600) == ["0", answers]
@@ -326,12 +321,12 @@ def test_a_second_process_neither_traces_nor_compiles_and_gives_the_same_answers
 
 
 @pytest.mark.slow
-def test_programs_are_whole_though_jaxs_own_cache_is_on(folder, tmp_path, monkeypatch):
+def test_programs_are_whole_though_jaxs_own_cache_is_on(cache_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     script = "import jax; from jaxhmm.backend import traces; print(traces.kept(0)(jax.nn.elu)(-1.))"
     expected = printed(script)
-    shutil.rmtree(folder)
+    shutil.rmtree(cache_folder)
     assert printed(script) == printed(script) == expected
 
 
@@ -357,14 +352,14 @@ print(0, float(model.log_likelihood([1.0, 3.0])))
     ],
     ids=["method", "operation", "copied"],
 )
-def test_a_patch_in_one_process_does_not_reach_the_next(folder, patch):
+def test_a_patch_in_one_process_does_not_reach_the_next(cache_folder, patch):
     expected = pytest.approx(stats.gamma(4, scale=0.5).logpdf([1, 3]).sum(), rel=1e-5)
     assert float(printed(GAMMA.format(patch))[1]) != expected
     assert float(printed(GAMMA.format(""))[1]) == expected
 
 
 @pytest.mark.slow
-def test_flags_that_xla_has_read_count_after_they_have_left_the_environment(folder):
+def test_flags_that_xla_has_read_count_after_they_have_left_the_environment(cache_folder):
     script = """
 import os, sys, jax
 from jaxhmm.backend import traces
@@ -386,7 +381,10 @@ def counted(monkeypatch):
     monkeypatch.setattr(maps, "ROOM", maps.Room())  # other tests keep their programs
     traced = []
     ours = traces.kept(0)(lambda x: traced.append(x.size) or 2 * x)
-    return ours, jax.jit(lambda x: traced.append("user") or x + 1), traced
+    gc.collect()
+    gc.freeze()  # or each release would walk over all that other tests have left
+    yield ours, jax.jit(lambda x: traced.append("user") or x + 1), traced
+    gc.unfreeze()
 
 
 @pytest.mark.slow
@@ -396,7 +394,7 @@ def test_the_library_releases_its_own_programs_before_the_limit_of_maps(
 ):
     ours, users, traced = counted
     if on_disk:
-        request.getfixturevalue("folder")
+        request.getfixturevalue("cache_folder")
     users(X)
     gc.collect()
     limit = maps.count() + 90

@@ -119,6 +119,8 @@ def brier_score(truth: Truth, probs: Estimated) -> Float[Array, "..."]:
 def log_score(truth: Truth, probs: Estimated) -> Float[Array, "..."]:
     """The mean of minus the log probability of the true regime; infinite if one is zero.
 
+    A probability under 1e-38 is zero in float32, so score a very sure model in float64.
+
     Args:
         truth: The true regimes.
         probs: A `Posterior`, or the probabilities, (..., T, K).

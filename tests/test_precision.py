@@ -306,3 +306,25 @@ def test_a_fit_of_gappy_rows_with_a_nearly_singular_regime_smooths_its_own_rows(
     y[rng.random(y.shape) < 0.1] = np.nan
     fit = jh.fit_hmm(y, 3, order=1)
     assert_allclose(fit.model.smooth(y).log_likelihood, fit.log_likelihood, atol=0.05)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_outlier_that_would_drown_the_other_channels_is_refused(wrapped):
+    emission = jh.Gaussian([[0, 0], [2, 0]], np.ones((2, 2)))
+    if wrapped:
+        emission = jh.Product([jh.Gaussian([0, 2], 1), jh.Gamma([3, 3], [1, 1])])
+    model, y = jh.HMM(jh.MarkovChain(CHAIN), emission), np.c_[2 * REGIMES, np.ones(ROWS)]
+    expected, y[41, 1] = model.filter(y).probs, 100
+    assert_allclose(model.filter(y).probs, expected, atol=1e-3)
+    y[41, 1] = 1e8
+    with pytest.raises(jh.InputError, match="float64"):
+        model.filter(y)
+
+
+def test_a_quantile_s_level_that_would_round_to_1_is_refused():
+    ahead = jh.HMM(jh.MarkovChain([[1]]), jh.Gaussian([0], 1)).forecast([0.0], 1)
+    assert_allclose(
+        ahead.quantiles([1e-9, 1 - 1e-5]).ravel(), stats.norm.ppf([1e-9, 1 - 1e-5]), 1e-3
+    )
+    with pytest.raises(jh.InputError, match="float64"):
+        ahead.quantiles(1 - 1e-8)

@@ -269,6 +269,9 @@ def read_levels(q: ArrayLike | list[float]) -> Any:
     levels = np.asarray(q, float_dtype())
     if not levels.size or not np.all(np.abs(levels - 0.5) <= 0.5):
         raise InputError("Quantile levels lie between 0 and 1, but ", Option("q"), f" is {q}.")
+    tail, asked = (np.minimum(each, 1 - each) for each in (levels, np.asarray(q, float)))
+    if not np.allclose(tail, asked, rtol=0.05, atol=0):
+        raise InputError(Option("q"), f" is {q}, too near 0 or 1 for float32; use float64.")
     return levels
 
 

@@ -116,6 +116,8 @@ class Rounding(NamedTuple):
 
     coarse: Bool[Array, "channels rows"]  # some regime has noise that is too narrow for its level
     lost: Bool[Array, "channels rows"]  # and the value lies so near it that this counts
+    shared: Bool[Array, "channels rows"]  # every regime gives the channel the same density
+    far: Bool[Array, "channels rows"]  # the log density is too large to add another one to
 
     @classmethod
     def of(
@@ -127,11 +129,14 @@ class Rounding(NamedTuple):
         # The change in the log density, against its own size: so an outlier never counts.
         lost = shift * (jnp.abs(scores) + shift / 2) > RESOLUTION * (1 + scores**2)
         coarse = jnp.broadcast_to(total(shift > RESOLUTION, jnp.logical_or), lost.shape[1:])
-        return cls(coarse, total(lost, jnp.logical_or))
+        alike = total((scores == scores[0]) & (levels == levels[0]), jnp.logical_and)
+        shared = alike.all(1, keepdims=True) & jnp.any(scores[0] != 0, 1, keepdims=True)
+        far = scores[0] ** 2 * (np.finfo(levels.dtype).eps / 4) > RESOLUTION
+        return cls(coarse, total(lost, jnp.logical_or), jnp.broadcast_to(shared, far.shape), far)
 
     @classmethod
     def none(cls, like: Float[Array, "channels rows"]) -> "Rounding":
-        return cls(jnp.zeros(like.shape, bool), jnp.zeros(like.shape, bool))
+        return cls._make(jnp.zeros(like.shape, bool) for _ in cls._fields)
 
 
 def _unresolved_inputs(rows: Rows, model: PyTree) -> Iterator[tuple[str, Array]]:
@@ -265,6 +270,7 @@ def explain(status: int, row: Place | int | None) -> Message:
             place,
             " is impossible under every regime that the series can be in there; "
             "check its value and label, and the model's zeros.",
+            " A value over 1e19 sd out needs float64." * (float_dtype() == np.float32),
         )
     if status in (Status.UNDEFINED, Status.INVALID_PARAMETERS):
         return Message(

@@ -167,6 +167,7 @@ def job_of(data: Data, options: FitOptions, model: Any) -> Job:
         chain_strength=for_all(prior.strength),
         stickiness=for_all(prior.stickiness),
         allows_thin=for_all(prior.strength) > 0,
+        allows_spikes=for_all(True, dtype=bool),
         tolerance=for_all(0 if options.tol is None else max(options.tol, 1e-30)),
     )
     job = Job(spec, rows, arrays, np.full(fits, seeded), given, options.n_starts, options.key)

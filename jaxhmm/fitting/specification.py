@@ -53,6 +53,7 @@ class Hyperparameters(NamedTuple):
     chain_strength: Float[HostArray, ""]
     stickiness: Float[HostArray, ""]
     allows_thin: Bool[HostArray, ""]  # whether the prior can carry a regime that has too few rows
+    allows_spikes: Bool[HostArray, ""]  # regimes of scattered rows that are all but equal
     tolerance: Float[HostArray, ""]  # or 0 for the default
 
 
@@ -105,6 +106,7 @@ class Constants(NamedTuple):
     scaling: Any = None
     floor: Float[Array, " channels"] | None = None
     dead: Bool[Array, " channels"] | None = None
+    usual: Float[Array, " channels"] | None = None  # the variance of a typical step
 
 
 class Instance(eqx.Module):

@@ -31,9 +31,18 @@ def loses_rows(
     return by_platform(rows, history, cpu=choose, accelerator=look)
 
 
+def _rounded(emission: Emission, window: Window) -> tuple[Array, Array]:
+    """The values that rounding might spoil, and those that it does."""
+    coarse, lost, shared, far = emission._rounding(window)
+    if emission.n_channels == 1 or emission.n_regimes == 1:
+        return coarse, lost
+    # An outlier usually decides its row. If it cannot, it drowns the channels that could.
+    return coarse | shared, lost | (shared & far)
+
+
 def _look(emission: Emission, rows: Rows, history: Array) -> Bool[Array, ""]:
     window = Window.of(rows, history)
-    return jnp.any(emission._rounding(window).lost & window.observed)
+    return jnp.any(_rounded(emission, window)[1] & window.observed)
 
 
 def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Array) -> Array:
@@ -45,7 +54,7 @@ def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Arr
         block = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), rows)
         return _look(emission, block, history_after(history, rows.y, start))
 
-    coarse = emission._rounding(_sampled(rows, length, emission.order)).coarse
+    coarse = _rounded(emission, _sampled(rows, length, emission.order))[0]
     return if_any(coarse, lambda: jax.lax.map(look_from, starts).any(), lambda: jnp.zeros((), bool))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import einsum, is_traced
+from jaxhmm.backend.numerics import einsum, is_traced, matmul
 from jaxhmm.core.constraints import positive
 from jaxhmm.core.coordinates import Free, built, free_of
 from jaxhmm.core.estimation import UNRESTRICTED, FitContext, SummaryLine, solve_information
@@ -509,7 +509,9 @@ class _GarchEstimator(EmissionEstimator):
         for name, (lower, upper) in self.bounds().items():
             reached = (free[name] < lower + 1e-6) | (free[name] > upper - 1e-6)
             edge |= per_channel(reached & ~self.context.is_held(name, reached), *edge.shape)
-        return WEAK_STRENGTH * edge.any(0)
+        # A regime that is always on an atom has no use for its variance.
+        has_values = matmul(weights, window.observed.T.astype(weights.dtype)) > 0.5
+        return WEAK_STRENGTH * jnp.any(edge & has_values, 0)
 
     def follows(self) -> tuple[np.ndarray, int]:
         block = self.block

@@ -14,14 +14,13 @@ import numpy as np
 from jaxhmm.backend.numerics import if_any, is_tracing, namespace, where_flagged
 from jaxhmm.core.compiled import Plan
 from jaxhmm.emissions.inflated import inflated
-from jaxhmm.fitting.hmm.remedies import outranks
+from jaxhmm.fitting.hmm.remedies import CHANCE, outranks
 from jaxhmm.fitting.hmm.repeats import LAST_VALUE
 from jaxhmm.fitting.rows import FitRows
 from jaxhmm.fitting.search import schedule
 from jaxhmm.fitting.specification import Job, Outcome
 
 WORTH_A_FIT = 0.01  # the share of rows on atoms that could spoil a plain fit without a sign
-CHANCE = 3.0  # the log-likelihood that chance alone can gain by giving rows a memory
 
 
 def with_atoms(job: Job, plain: Outcome, forced: bool) -> tuple[Job, Outcome, np.ndarray]:
@@ -122,7 +121,7 @@ class Inflated:
             is_new = xp.where(
                 regular, ~(rival.log_likelihood - kept < price * rival.n_params), is_new
             )
-        return self.tried & outranks(rival, plain, (gain > 0) & is_new)
+        return self.tried & outranks(rival, plain, ((gain > 0) & is_new) | findings.unbounded)
 
 
 def _pattern_of_repeats(rows: FitRows, channels: Any) -> Any:

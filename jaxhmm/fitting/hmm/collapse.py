@@ -63,11 +63,11 @@ def collapse(
             alive = ~context.dead[spread.channels]
             lowest = DEAD_VARIANCE if spread.is_recursive else 1.5 * context.floor[spread.channels]
             on_floor = jnp.any((spread.variance < lowest) & alive & used[..., None], 1)
-            constant = constant.at[:, spread.channels].set(on_floor)
+            constant |= _on_channels(on_floor, spread.channels, emission.n_channels)
             narrow |= _is_narrow(spread, rows, alive).any(1)
             too_few |= on_floor & (values > 0.5) & (values < FEWEST_REPEATS - 0.5)
         has_gaps = values < rows.sum(1, keepdims=True) - 0.5
-        scarce = scarce.at[:, spread.channels].set(too_few & has_gaps)
+        scarce |= _on_channels(too_few & has_gaps, spread.channels, emission.n_channels)
     return Collapse(thin, narrow, constant & ~scarce, scarce & ~thin[:, None])
 
 
@@ -82,6 +82,28 @@ def _is_narrow(spread: Spread, rows: Array, alive: Array) -> Bool[Array, "regime
     return narrow & handful & (spread.exact_rows > 0)
 
 
+def spike_widths(
+    emission: Emission, usual: Array, context: FitContext
+) -> Float[Array, "regimes channels"]:
+    """Where noise is far below the `usual` variance of a step, a distance between the two; else 0.
+
+    Clusters that lie far apart are that narrow too, but leave no rows for a wide regime or a tail.
+    """
+    variance = jnp.zeros((emission.n_regimes, emission.n_channels))
+    for spread in emission.estimator(context).spreads():
+        if spread.variance is not None and not spread.is_recursive:
+            variance += _on_channels(spread.variance.max(1), spread.channels, emission.n_channels)
+    narrow = (variance * NARROWER**2 < usual) & ~context.dead
+    narrow &= ~narrow.all(0) | ~emission.traits.light_tails
+    return jnp.where(narrow, jnp.sqrt(jnp.sqrt(variance * usual)), 0)
+
+
+def _on_channels(values: Array, channels: np.ndarray, count: int) -> Array:
+    """The values of some `channels`, among zeros. A scatter would compile more slowly."""
+    own = np.arange(count)[:, None] == channels
+    return values[:, own.argmax(1)] * own.any(1)
+
+
 def has_floor(emission: Emission) -> Bool[np.ndarray, " channels"]:
     """Whether the least variance bounds each channel's density. It does not bound a recursion's."""
     found = np.ones(emission.n_channels, bool)
@@ -92,8 +114,8 @@ def has_floor(emission: Emission) -> Bool[np.ndarray, " channels"]:
 
 def noise_limits(
     emission: Emission, steps: Float[Array, "rows channels"], resolution: Array, dead: Array
-) -> tuple[Array, Array]:
-    """Each channel's least variance, and whether it has no variance of its own at all.
+) -> tuple[Array, Array, Array]:
+    """Each channel's least variance, whether it has no variance of its own, and its usual one.
 
     At the floor of rounded data, a density times the `resolution` is at most 1, as a probability
     is.
@@ -106,17 +128,15 @@ def noise_limits(
     """
     step, rounding = typical_size(steps), jnp.asarray(resolution) ** 2 / math.tau
     rounding *= has_floor(emission)
-    quietest = QUIETEST * jnp.where(step > 0, jnp.minimum(step, 1), 1)
-    floor, dead = (
-        jnp.where(dead, DEAD_VARIANCE, jnp.maximum(quietest**2, rounding)),
-        jnp.asarray(dead),
-    )
+    usual, dead = jnp.where(step > 0, jnp.minimum(step, 1), 1) ** 2, jnp.asarray(dead)
+    floor = jnp.where(dead, DEAD_VARIANCE, jnp.maximum(QUIETEST**2 * usual, rounding))
     for channels in emission.traits.covariances.values():
         left, dependent = _unexplained(steps[:, channels])
         own = jnp.maximum(floor[channels] * left, rounding[channels])
         floor = floor.at[channels].set(jnp.where(dependent, DEPENDENT_VARIANCE, own))
         dead = dead.at[channels].set(dead[channels] | dependent)
-    return floor, dead
+        usual = usual.at[channels].multiply(left)
+    return floor, dead, usual
 
 
 def _unexplained(steps: Float[Array, "rows channels"]) -> tuple[Array, Array]:

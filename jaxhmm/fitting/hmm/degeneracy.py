@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.fitting.hmm.collapse import FEWEST_REPEATS, collapse, has_floor
+from jaxhmm.fitting.hmm.collapse import FEWEST_REPEATS, collapse, has_floor, spike_widths
 from jaxhmm.fitting.problem import COLLAPSED, SOUND, THIN, UNDEFINED, Iterate, Verdict
 from jaxhmm.fitting.restrictions import EMISSION
 
@@ -43,6 +43,18 @@ def spare(problem: Any, occupancy: Array) -> Bool[Array, " regimes"]:
     return occupancy < spare_rows(problem.constants.given.strength.max())
 
 
+def spikes(
+    problem: Any, emission: Any, usage: Usage, constant: Array
+) -> Float[Array, "regimes channels"]:
+    """The width of each spike: a regime that does not last, of values that are all but equal.
+
+    A repeated value becomes that once it has been shifted or rescaled by something that drifts.
+    """
+    scattered = ~usage.persists() & (usage.occupancy > FEWEST_REPEATS - 0.5) & (problem.regimes > 1)
+    widths = spike_widths(emission, problem.constants.usual, problem.of_emission)
+    return jnp.where(scattered[:, None] & ~constant, widths, 0)
+
+
 def judge(problem: Any, found: Iterate) -> Verdict:
     given, usage = problem.constants.given, found.details
     rows, stay, several = usage.occupancy, usage.stay, problem.regimes > 1
@@ -53,6 +65,7 @@ def judge(problem: Any, found: Iterate) -> Verdict:
     repeats = constant.any(1) & (rows > FEWEST_REPEATS - 0.5)
     comparable = given.comparable & has_floor(emission)
     collapsed = repeats & (constant & ~comparable).any(1) & ~usage.persists() & several
+    collapsed |= spikes(problem, emission, usage, constant).any(1) & ~given.allows_spikes
     thin |= narrow & (stay < 0.5) & ~repeats & ~scarce.any(1)
     lacking = (thin.any() | scarce.any()) & ~given.allows_thin & several
     grade = jnp.where(collapsed.any(), COLLAPSED, jnp.where(lacking, THIN, SOUND))

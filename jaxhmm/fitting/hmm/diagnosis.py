@@ -19,6 +19,7 @@ from jaxhmm.inputs.series import Data
 
 # A regime within both of these is more often a few odd rows than what the user is looking for.
 FEW_ROWS, RARE_SHARE = 20, 0.025
+SPIKE_CAUSE = "They may be a repeated value, such as a stale price, that was shifted or rescaled."
 
 
 def check_rows(usable: int, job: Job, model: HMM) -> None:
@@ -52,7 +53,12 @@ def _regimes_are(numbers: np.ndarray) -> str:
     return f"Regimes {listed(numbers)} are" if len(numbers) > 1 else f"Regime {numbers[0]} is"
 
 
-def batch_notices(atoms: np.ndarray, has_prior: np.ndarray) -> Iterator[Notice]:
+def batch_notices(
+    atoms: np.ndarray, has_prior: np.ndarray, job: Job, found: Outcome
+) -> Iterator[Notice]:
+    if (spiked := found.findings.spikes.any((1, 2)) | ~job.given.allows_spikes).any():
+        text = "have scattered values that are all but equal; fit one alone for more."
+        yield Notice("spike", f"Series {listed(np.flatnonzero(spiked))} {text}")
     if atoms.any():
         text = "have a much repeated value, with its own probability in each regime."
         yield Notice("atom", f"Series {listed(np.flatnonzero(atoms))} {text}")
@@ -123,6 +129,12 @@ def notices(found: Outcome, job: Job, data: Data) -> Iterator[Notice]:
     for place, where in _by_channel(findings.scarce, data):
         text = f" has too few values in {where}, so it is not identified there."
         yield Notice("not_identified", place, text)
+    for place, where in _by_channel(findings.spikes > 0, data):
+        text = f" is all but constant in the scattered rows of {where}. {SPIKE_CAUSE}"
+        yield Notice("spike", place, text)
+    if not job.given.allows_spikes[0]:
+        text = "A higher maximum spends a regime on scattered values that are all but equal, and "
+        yield Notice("spike", f"{text}says less of time, so it was passed over. {SPIKE_CAUSE}")
     for role, idle in zip(("exog", "covariates"), findings.aliased, strict=True):
         for column in np.flatnonzero(idle):
             place = data.place(None, None, int(column), role)

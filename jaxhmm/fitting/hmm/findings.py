@@ -10,8 +10,8 @@ from jaxhmm.backend.numerics import if_any, log_sum_exp, safe_log
 from jaxhmm.core.constraints import Probability
 from jaxhmm.core.paths import Masks, trainable
 from jaxhmm.emissions.window import Window
-from jaxhmm.fitting.hmm.collapse import collapse
-from jaxhmm.fitting.hmm.degeneracy import Marks
+from jaxhmm.fitting.hmm.collapse import collapse, has_floor
+from jaxhmm.fitting.hmm.degeneracy import Marks, spikes
 from jaxhmm.fitting.hmm.scaling import aliased
 from jaxhmm.fitting.problem import SOUND, THIN
 from jaxhmm.fitting.restrictions import CHAIN, EMISSION
@@ -28,6 +28,9 @@ class Findings(NamedTuple):
     memory: Float[HostArray, ""]  # what the log-likelihood would lose if the chain had none
     constant: Bool[HostArray, "regimes channels"]
     scarce: Bool[HostArray, "regimes channels"]  # whether its values are too few to estimate from
+    spikes: Float[HostArray, "regimes channels"]  # how far each reaches from its peak; 0 if none
+    peaks: Float[HostArray, "regimes channels"]  # each regime's likeliest row, if there is a spike
+    unbounded: Bool[HostArray, ""]  # whether a variance that no floor holds has all but vanished
     in_runs: Bool[HostArray, ""]  # whether every constant regime persists
     dead: Bool[HostArray, " channels"]
     floor: Float[HostArray, " channels"]
@@ -52,9 +55,10 @@ def of(problem: Any, search: Multistart) -> Sorted:
     model, usage = problem.model_at(best.found.point), best.found.details
     occupancy, window, marked = usage.occupancy, sample.window, Marks(*search.marked)
     weights = rough_weights(model, window, occupancy)[1]
-    thin, _, constant, scarce = collapse(
+    thin, narrow, constant, scarce = collapse(
         model.emission, occupancy, usage.n_values, problem.of_emission
     )
+    widths = spikes(problem, model.emission, usage, constant)
     order, by_variance = sorting(problem, model)
     ordered = model if problem.spec.sort_by is None else model.renumbered(order)
     fitted, (masks, one_regime, idle) = problem.in_data_units(ordered), _counted(problem)
@@ -62,18 +66,22 @@ def of(problem: Any, search: Multistart) -> Sorted:
     single = jnp.where(jnp.isnan(search.baseline.value), jnp.nan, single)
     episode = marked.episode > best.score
 
-    def for_remedies() -> tuple[Array, Array]:
+    def for_remedies() -> tuple[Array, Array, Array]:
         # A spike on a stray value would make any prior look costly.
         known = window._replace(observed=window.observed & ~scarce.any(0)[:, None])
         table, weights, density = rough_weights(model, known, occupancy)
         rows, costs = prior_costs(table, weights, known)
         log_cost = jnp.sum(rows * jnp.log(jnp.fmin(costs.clip(1), 1e12))) / sample.n_rows
-        return usage.log_likelihood - density.sum(), jnp.exp(-log_cost)
+        likeliest = jnp.where(known.usable, table, -jnp.inf).reshape(len(occupancy), -1).argmax(1)
+        peaks = window.y.T[likeliest % table.shape[1]]
+        return usage.log_likelihood - density.sum(), jnp.exp(-log_cost), peaks
 
     # Few fits have repeated values or a thin regime, and the rest are spared a pass.
     repeated = constants.given.comparable.any() | constant.any() | problem.spec.has_atoms
+    repeated |= widths.any() | ~constants.given.allows_spikes
     needed = repeated | episode | (best.grade == THIN)
-    memory, weak_strength = if_any(needed, for_remedies, lambda: (jnp.zeros_like(single),) * 2)
+    nothing = jnp.zeros_like(single), jnp.zeros_like(single), jnp.zeros_like(widths)
+    memory, weak_strength, peaks = if_any(needed, for_remedies, lambda: nothing)
     findings = Findings(
         unsound_as_high=(best.grade > SOUND) | (marked.unsound >= best.score),
         has_thin=thin.any() | scarce.any(),
@@ -83,6 +91,9 @@ def of(problem: Any, search: Multistart) -> Sorted:
         memory=memory,
         constant=constant[order],
         scarce=scarce[order],
+        spikes=widths[order] * constants.scaling.y.scale,
+        peaks=constants.scaling.y.inverse().of(peaks[order]),
+        unbounded=narrow.any() & (not has_floor(model.emission).all()),
         in_runs=jnp.all(usage.persists() | ~constant.any(1)),
         dead=constants.dead,
         floor=constants.floor * constants.scaling.y.scale**2,

@@ -1,7 +1,4 @@
-"""Gross outliers, which a fit leaves out and names if they would distort it.
-
-They are the only rows that a fit sets aside.
-"""
+"""Gross outliers, which a fit leaves out and names if they would distort it."""
 
 from typing import Any
 

@@ -112,8 +112,9 @@ class HMMProblem(LikelihoodProblem):
         }
         anchor = with_parameters(converted, values)
         resolution = given.resolution / scaling.y.scale
-        floor, dead = collapse.noise_limits(anchor.emission, some_steps(batches), resolution, dead)
-        context, arrays = context_of(entries, floor=floor), spec.plan.arrays_of(anchor)
+        limits = collapse.noise_limits(anchor.emission, some_steps(batches), resolution, dead)
+        floor, arrays = limits[0], spec.plan.arrays_of(anchor)
+        context = context_of(entries, floor=floor)
         bounds = prefixed(anchor.chain.estimator(context.part(CHAIN)).bounds(), CHAIN)
         bounds |= prefixed(anchor.emission.estimator(context.part(EMISSION)).bounds(), EMISSION)
         coordinates = cls.coordinates_of(spec, arrays, scaling)
@@ -125,7 +126,7 @@ class HMMProblem(LikelihoodProblem):
         )
         origin = coordinates.averaged(coordinates.free(), jnp.full(regimes, 1 / regimes))
         origin = origin.clip(lower, upper)
-        return Constants(arrays, given, origin, lower, upper, scaling, floor, dead), batches
+        return Constants(arrays, given, origin, lower, upper, scaling, *limits), batches
 
     @classmethod
     def sample_of(

@@ -1,7 +1,7 @@
-"""Searches that follow the first, for fits that outliers have spoilt or whose maximum runs off.
+"""Searches that follow the first, for fits that outliers or a spike have spoilt, or that run off.
 
-A remedy changes only numbers: which values count, the prior's strength, and the start. So under a
-caller's trace one compiled search serves them all.
+A remedy changes only numbers: which values count, which maxima do, the prior's strength, and the
+start. So under a caller's trace one compiled search serves them all.
 """
 
 import functools
@@ -19,6 +19,7 @@ from jaxhmm.fitting.search import schedule
 from jaxhmm.fitting.specification import Job, Outcome
 
 WEAK_TRANSITIONS = 0.1  # imaginary ones out of each regime, beside a weak prior on the emission
+CHANCE = 3.0  # the log-likelihood that chance alone can gain by giving rows a memory
 
 
 def outranks(rival: Outcome, own: Outcome, gains: Any) -> Any:
@@ -51,6 +52,29 @@ def _undistorted(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
     return ~(distortion < rival.n_params)
 
 
+def _forbidding_spikes(job: Job, own: Outcome) -> tuple[Job, Any]:
+    tried = own.findings.spikes.any((1, 2)) & (own.grade == SOUND)
+    return job._replace(given=job.given._replace(allows_spikes=tried & False)), tried
+
+
+def _without_spikes(job: Job, own: Outcome) -> tuple[Job, Any]:
+    """For a spike of so many rows that every start ends on it."""
+    (job, tried), xp = _forbidding_spikes(job, own), namespace()
+    if is_tracing() or tried.any():
+        each = job.rows.by_part([own.findings.peaks, own.findings.spikes])
+        flags = [
+            xp.any(abs(y[:, :, None] - peaks[:, None]) < widths[:, None], 2)
+            for y, (peaks, widths) in zip(job.rows.flat(xp=xp), each, strict=True)
+        ]
+        job = job._replace(rows=job.rows.without(job.rows.unflattened(flags)))
+    return job, tried
+
+
+def _says_more_of_time(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
+    # Not by likelihood, which a spike wins as surely as a point mass does.
+    return rival.findings.memory >= own.findings.memory + CHANCE
+
+
 def _runs_off(own: Outcome) -> Any:
     return own.findings.strength.any(1) | own.findings.chain_runs_off
 
@@ -78,6 +102,7 @@ def _needs_prior(job: Job, rival: Outcome, own: Outcome, tried: Any) -> Any:
 
 
 OUTLIERS = Remedy(_without_outliers, _undistorted)
+SPIKES = Remedy(_forbidding_spikes, _says_more_of_time), Remedy(_without_spikes, _says_more_of_time)
 WEAK_PRIOR = Remedy(_with_weak_prior, _needs_prior)
 
 
@@ -87,22 +112,19 @@ def _adopted(job: Job, rival: Job, wins: Any) -> Job:
     return job._replace(spec=rival.spec, rows=rival.rows.where(wins, job.rows), given=given)
 
 
-def applied(job: Job, own: Outcome, remedies: Sequence[Remedy]) -> tuple[Job, Outcome, list[Any]]:
-    """On the host: the best job and outcome after the first, and the fits that each remedy won."""
-    won = []
-    for remedy in remedies:
-        rival, wins = remedy.propose(job, own)
-        if wins.any():
-            found = schedule.solve(rival, wins)
-            wins = wins & outranks(found, own, remedy.gains(rival, found, own, wins))
-        if wins.any():
-            job, own = _adopted(job, rival, wins), where_flagged(wins, found, own)
-        won.append(wins)
-    return job, own, won
+def applied(job: Job, own: Outcome, remedy: Remedy) -> tuple[Job, Outcome, Any]:
+    """On the host: the better job and outcome, and the fits that the remedy won."""
+    rival, wins = remedy.propose(job, own)
+    if wins.any():
+        found = schedule.solve(rival, wins)
+        wins = wins & outranks(found, own, remedy.gains(rival, found, own, wins))
+    if wins.any():
+        job, own = _adopted(job, rival, wins), where_flagged(wins, found, own)
+    return job, own, wins
 
 
-def solved_in_one_loop(job: Job, remedies: Sequence[Remedy]) -> tuple[Outcome, Job, Outcome, Any]:
-    """Under a trace: the first outcome, and then what `applied` gives."""
+def solved_in_one_loop(job: Job, remedies: Sequence[Remedy]) -> tuple[Outcome, Job, Outcome]:
+    """Under a trace: the first outcome, and then the best job and outcome."""
     job = job.changed(penalised=job.spec.penalised or WEAK_PRIOR in remedies)
     everyone = np.ones(job.rows.n_fits, bool)
     first = Remedy(lambda job, _: (job, jnp.asarray(everyone)), lambda *given: given[-1])
@@ -119,7 +141,7 @@ def solved_in_one_loop(job: Job, remedies: Sequence[Remedy]) -> tuple[Outcome, J
         rival, tried = remedy.propose(job, own)
         return numbers_of(rival), tried
 
-    def attempt(carry: tuple, place: Any) -> tuple[tuple, tuple]:
+    def attempt(carry: tuple, place: Any) -> tuple[tuple, Outcome]:
         best, own = job_of(carry[0]), carry[1]
         proposals = [functools.partial(propose, remedy, best, own) for remedy in remedies]
         numbers, tried = jax.lax.switch(place, proposals)
@@ -132,12 +154,12 @@ def solved_in_one_loop(job: Job, remedies: Sequence[Remedy]) -> tuple[Outcome, J
 
         found, wins = if_any(tried, compared, lambda: (own, tried))
         own = where_flagged(wins, found, own)
-        return (numbers_of(_adopted(best, rival, wins)), own), (own, wins)
+        return (numbers_of(_adopted(best, rival, wins)), own), own
 
     # With the loop's own types, so that the search is traced only once.
     numbers = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), numbers_of(job))
     shapes = jax.eval_shape(lambda numbers: schedule.solve(job_of(numbers), everyone), numbers)
     none = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
     none = none._replace(grade=none.grade + UNDEFINED)
-    (numbers, own), (each, won) = jax.lax.scan(attempt, (numbers, none), jnp.arange(len(remedies)))
-    return jax.tree.map(lambda array: array[0], each), job_of(numbers), own, won[1:]
+    (numbers, own), each = jax.lax.scan(attempt, (numbers, none), jnp.arange(len(remedies)))
+    return jax.tree.map(lambda array: array[0], each), job_of(numbers), own

@@ -157,3 +157,54 @@ def test_two_exact_levels_are_the_regimes_means():
 def test_regimes_that_differ_only_in_what_follows_them_are_counted(cycle):
     fit = jh.fit_bayes(np.tile(cycle, 120 // len(cycle)), n_draws=200, n_warmup=100)
     assert fit.n_regimes_probs[len(cycle)] > 0.9
+
+
+def switching_returns(seed):
+    rng = np.random.default_rng(seed)
+    z = np.cumsum(rng.random(600) > 0.97) % 2
+    return rng, rng.normal(size=600) * np.where(z, 3, 1), z
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4, 5])
+def test_log_returns_of_one_tick_take_no_regime(seed):
+    _, ticks, z = switching_returns(seed)
+    y = np.diff(np.log(np.round(20 + 0.01 * np.r_[0, np.cumsum(np.round(ticks))], 2)))
+    fit = jh.fit_hmm(y)
+    assert fit.converged and "spike" in kinds(fit)
+    assert np.mean(fit.model.smooth(y).regimes == z) > 0.9
+
+
+def excess_returns(seed, stale):
+    rng, y, _ = switching_returns(seed)
+    rate = np.repeat(0.01 + 0.001 * np.cumsum(rng.normal(size=30)), 20)
+    return np.where(rng.random(600) < stale, 0, y) - rate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_stale_returns_less_a_drifting_rate_take_no_regime(seed):
+    fit = jh.fit_hmm(y := excess_returns(seed, 0.4))
+    assert fit.converged and "spike" in kinds(fit) and "outliers" not in kinds(fit)
+    assert_allclose(np.ravel(fit.model.emission.sd), [1, 3], rtol=0.2)
+    assert_allclose(fit.log_likelihood, fit.model.log_likelihood(y), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_narrow_cluster_keeps_its_regime_if_no_other_lasts():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=600) * np.where(rng.random(600) < 0.3, 0.002, 1)
+    fit = jh.fit_hmm(y)
+    assert fit.converged and "spike" in kinds(fit)
+    assert_allclose(np.ravel(fit.model.emission.sd), [0.002, 1], rtol=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("halt", [slice(300, 340), slice(560, None)])
+def test_a_halt_under_garch_is_a_regime_on_its_atom(halt):
+    truth = jh.HMM(jh.MarkovChain([[1.0]]), jh.Garch([0.05], [0.08], [0.87]))
+    y = np.array(truth.sample(jax.random.key(0), 600)[1], float)[:, 0]
+    y[halt] = 0
+    fit = jh.fit_hmm(y, volatility="garch")
+    assert fit.converged and "atom" in kinds(fit)
+    assert_array_equal(fit.model.smooth(y).regimes, y != 0)

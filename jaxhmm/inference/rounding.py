@@ -62,7 +62,7 @@ def _sampled(rows: Rows, length: Length, order: int) -> Window:
     """A few rows, back from the last, which show the series' level. Each stands for its lags."""
     count = min(max(len(rows.y) // TYPICAL_ROWS, FEWEST_SAMPLED), TYPICAL_ROWS)
     places = jnp.maximum(length - 1 - jnp.arange(count) * jnp.maximum(length // count, 1), 0)
-    y, exog = (a if a is None else a.at[places].get(mode="clip").T for a in (rows.y, rows.exog))
-    exog = jnp.zeros((0, count)) if exog is None else exog
+    some = jax.tree.map(lambda array: array.at[places].get(mode="clip").T, rows)
+    y, exog = some.y, jnp.zeros((0, count)) if some.exog is None else some.exog
     window = Window.masking(y, jnp.broadcast_to(y, (order, *y.shape)), exog)
     return window._replace(observed=jnp.ones(y.shape, bool))  # a gap must not hide a regime

@@ -36,6 +36,8 @@ _PARTS = (("xla_cpu_parallel_codegen_split_count", min(CORES, 32)),) * (
 )
 QUICK: Effort = (*_PARTS, ("xla_backend_optimization_level", 1))
 QUICKEST: Effort = (*_PARTS, ("xla_backend_optimization_level", 0))
+# For float64, whose sums keep their digits in one piece. A tree of them is three kernels.
+PLAIN_SUMS: Effort = (("xla_disable_hlo_passes", "tree_reduction_rewriter"),)
 
 
 # Up to this many values in a pass, a job is over before faster code would repay its compilation.
@@ -101,6 +103,11 @@ def one_kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
 def apart(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compute a value once: XLA would fuse it into each consumer and repeat it for every regime."""
     return _marked(function, inlineable="false")
+
+
+def settled(tree: Any) -> Any:
+    """Values that many results depend on, or XLA would compile their whole history into each."""
+    return apart(lambda tree: tree)(tree)
 
 
 def laid_out(array: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import select
 from jaxhmm.fitting.problem import THIN, UNDEFINED, Iterate, Problem
 from jaxhmm.fitting.search import optimiser
@@ -117,7 +118,7 @@ def _reviewed(problem: Problem, search: Multistart) -> tuple[Multistart, Array]:
     """Retire the runs that are over or hopeless. Also count the fresh ones that are at the top."""
     runs, best, same = search.runs, search.best, SAME_MAXIMUM * problem.slow_gain
     live, going = runs.phase != IDLE, runs.is_going
-    grades, scores, marks = _each(problem.judge, runs.best)
+    grades, scores, marks = xla.settled(_each(problem.judge, runs.best))
     rivals = jnp.concatenate([~search.pending, live & ~runs.baseline])
     all_grades = jnp.where(rivals, jnp.concatenate([best.grade, grades]), UNDEFINED)
     all_scores = jnp.where(rivals, jnp.concatenate([best.score, scores]), -jnp.inf)
@@ -129,7 +130,7 @@ def _reviewed(problem: Problem, search: Multistart) -> tuple[Multistart, Array]:
     beaten = (all_grades <= grades[:, None]) & (all_scores + margin > outlook[:, None])
     unsound = (grades > all_grades[0]) & (runs.steps > 2 * ROUND)
     dropped = going & (beaten.any(1) | unsound)
-    over = live & (dropped | ~going)
+    dropped, over = xla.settled((dropped, live & (dropped | ~going)))
 
     ended = Finished(runs.best, grades, scores, runs.phase == CONVERGED, dropped, runs.history)
     known = jax.tree.map(lambda *parts: jnp.concatenate(parts), best, ended)
@@ -199,6 +200,7 @@ def _refilled(
         begun = begun._replace(fresh=fresh & ~seeded, baseline=baseline)
         return select(new, begun._replace(phase=jnp.where(seeded, begun.phase, STARTING)), run)
 
+    seeded, baseline, begins, fresh = xla.settled((seeded, baseline, begins, fresh))
     new = seeded | baseline | begins
     rows = draws[number % len(draws)]
     runs = _each(renewed, runs, points, rows, new, seeded, baseline, fresh)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import matmul, select
 from jaxhmm.core.coordinates import Point
 from jaxhmm.fitting.problem import Evaluation, Iterate, Problem, Start
@@ -110,6 +111,7 @@ def step(problem: Problem, run: Run) -> Run:
     starting = run.phase == STARTING
     found = problem.evaluate(run.trial, Start(starting, run.fresh, run.baseline, run.draws))
     taken = jnp.isfinite(found.value + found.gradient.sum()) & (found.value > run.best.value)
+    taken, going = xla.settled((taken, run.is_going))
     after = select(taken, _accepted(problem, run, found), _rejected(problem, run))
     record = jnp.fmax(after.best.value, run.history[jnp.maximum(run.steps - 1, 0)])
     after = after._replace(steps=run.steps + 1, history=run.history.at[run.steps].set(record))
@@ -119,7 +121,7 @@ def step(problem: Problem, run: Run) -> Run:
     if found.propose is not None:
         trial = jnp.where(starting | (after.phase == EM), found.propose(), trial)
     after = select(starting, run._replace(phase=_first_phase(problem)), after)
-    return select(run.is_going, after._replace(trial=trial.clip(problem.lower, problem.upper)), run)
+    return select(going, after._replace(trial=trial.clip(problem.lower, problem.upper)), run)
 
 
 def _accepted(problem: Problem, run: Run, found: Evaluation) -> Run:

@@ -46,7 +46,7 @@ def _effort(spec: Specification, *given: Any, passes: int = 1) -> xla.Effort:
     arrays = [batch.rows.y for batch in batches if isinstance(batch, Padded)]
     work = sum(y.size for y in arrays) * spec.states * max(spec.lanes) * passes
     if work <= xla.SMALL_WORK and passes == 1:
-        return xla.QUICKEST
+        return (*xla.QUICKEST, *xla.PLAIN_SUMS)
     # Less effort compiles three times as fast, and these loops of small operations lose nothing.
     wide = len(arrays[0]) == 1 and arrays[0].shape[-1] > WIDE_ROW
     return xla.WIDE if wide and work > xla.SMALL_WORK_ONCE else (*xla.QUICK, *xla.UNSPLIT)

@@ -36,6 +36,8 @@ _HOMES = {
     "emissions.blend": ("Blend",),
     "emissions.logistic": ("Logistic",),
     "inference.exact.model": ("HMM",),
+    "systems.base": ("LinearSystem", "System"),
+    "inference.kalman.model": ("SwitchingKalman",),
     "fitting.fit": ("fit",),
     "fitting.hmm.fit": ("fit_hmm",),
     "fitting.hmm.compare": ("compare_hmms",),
@@ -132,8 +134,11 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.fitting.prior import Prior as Prior
     from jaxhmm.fitting.tuning import tune as tune
     from jaxhmm.inference.exact.model import HMM as HMM
+    from jaxhmm.inference.kalman.model import SwitchingKalman as SwitchingKalman
     from jaxhmm.inference.kernel.model import KernelHMM as KernelHMM
     from jaxhmm.inference.particle.model import SwitchingGP as SwitchingGP
     from jaxhmm.inputs.messages import InputError as InputError
     from jaxhmm.storage import load as load
     from jaxhmm.storage import save as save
+    from jaxhmm.systems.base import LinearSystem as LinearSystem
+    from jaxhmm.systems.base import System as System

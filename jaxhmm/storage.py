@@ -31,6 +31,7 @@ BLOCK_MODULES = (
     "inference.exact.model",
     *registry.modules(),
     "inference.kernel.model",
+    "inference.kalman.model",
     "inference.particle.model",
     "inference.tempered",
     "fitting.bayes.report",

@@ -11,11 +11,11 @@ import jaxhmm as jh
 
 PACKAGE = Path(jh.__file__).parent
 # A part imports only from those before it.
-LAYERS = "backend inputs core chains emissions inference significance metrics fitting evaluation"
-LAYERS = [*LAYERS.split(), "storage", "plot", "datasets", "cli", "__main__"]
+LAYERS = "backend inputs core chains emissions systems inference significance metrics fitting"
+LAYERS = [*LAYERS.split(), "evaluation", "storage", "plot", "datasets", "cli", "__main__"]
 # Within `inference`, a part imports only from earlier groups. So no engine imports another.
 SHARED = ("edges", "partial_rows", "predictive", "rounding")
-INFERENCE = [SHARED, ("exact", "kernel", "particle"), ("tempered",)]
+INFERENCE = [SHARED, ("exact", "kalman", "kernel", "particle"), ("tempered",)]
 
 
 def imported_parts(path, package="jaxhmm"):

@@ -6,6 +6,8 @@ when as many such calls run at once as the CPU has cores. Any call can become a 
 so compiled code uses this module.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +52,8 @@ def root(matrix: Matrices) -> Matrices:
     return jnp.tril(matmul(matrix, inverse_root(matrix).mT))
 
 
-def singular_root(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+@partial(jnp.vectorize, signature="(n,n)->(n,n)")
+def singular_root(matrix: Matrices) -> Matrices:
     """The Cholesky factor of a matrix that may be singular, without the directions that hold only
     rounding."""
     least = 8 * np.finfo(matrix.dtype).eps * jnp.diagonal(matrix)

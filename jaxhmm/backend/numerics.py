@@ -164,6 +164,11 @@ def select(flag: ArrayLike, chosen: Any, other: Any) -> Any:
     return jax.tree.map(partial(jnp.where, flag), chosen, other)
 
 
+def zero_where(blank: Array, terms: Array) -> Array:
+    """Exactly 0 at `blank` rows, where `terms` holds only rounding. Its derivative is kept."""
+    return terms - jax.lax.stop_gradient(jnp.where(blank & jnp.isfinite(terms), terms, 0))
+
+
 def gated(flag: ArrayLike, tree: Any) -> Any:
     """`tree`, with no derivative unless `flag`: a result that is dropped may have a NaN one."""
 

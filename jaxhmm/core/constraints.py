@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxhmm.backend import linalg
-from jaxhmm.backend.numerics import log_sum_exp, matmul
+from jaxhmm.backend.numerics import is_traced, log_sum_exp, matmul
 
 # Wide enough for probabilities copied from a table with six decimals.
 SUM_TOLERANCE = 1e-5
@@ -289,6 +289,51 @@ class PositiveDefinite(CholeskyFactor):
         return jnp.where(held, anchor, matmul(root, root.mT))
 
 
+class PositiveSemidefinite(CholeskyFactor):
+    """Covariance matrices that may be singular. A column of their factor that is zero stays so."""
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        real.check(name, value)
+        if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
+            return  # the block names the shape that it needs
+        variances = np.diagonal(value, axis1=-2, axis2=-1).astype(float)
+        scales = np.sqrt(np.where(variances > 0, variances, np.abs(value).max() * 1e-30 + 1e-300))
+        correlation = value / scales[..., None] / scales[..., None, :]
+        if not np.allclose(correlation, correlation.swapaxes(-1, -2), rtol=0, atol=1e-5):
+            raise ValueError(f"`{name}` must be symmetric.")
+        is_diagonal = np.count_nonzero(value) == np.count_nonzero(variances)
+        if variances.min() < 0 or (
+            not is_diagonal and np.linalg.eigvalsh(correlation).min() < -1e-5
+        ):
+            raise ValueError(
+                f"`{name}` must be positive semidefinite, but has a negative variance."
+            )
+
+    def holds(self, value: Array) -> Array:
+        variances = jnp.diagonal(value, axis1=-2, axis2=-1)
+        bound = jnp.sqrt(variances[..., None]) * jnp.sqrt(variances[..., None, :])
+        return jnp.isfinite(value) & (jnp.abs(value) <= bound * (1 + 1e-4))
+
+    def _kept(self, value: Any) -> Any:
+        """The entries of the factor in a column that is not zero."""
+        pivots = jnp.diagonal(linalg.singular_root(value), axis1=-2, axis2=-1)
+        return (pivots > 0)[..., None, :] & np.tri(value.shape[-1], dtype=bool)
+
+    def unconstrain(self, value: Array) -> Array:
+        factor = jnp.where(self._kept(value), linalg.singular_root(value), jnp.eye(value.shape[-1]))
+        return CholeskyFactor(by_column=True).unconstrain(factor)
+
+    def constrain(self, free: Array, anchor: Array, held: Array) -> Array:
+        has_noise = (jnp.diagonal(anchor, axis1=-2, axis2=-1) > 0)[..., None]
+        root = CholeskyFactor(by_column=True)._factor(free) * (self._kept(anchor) & has_noise)
+        return jnp.where(held, anchor, matmul(root, root.mT))
+
+    def independent(self, value: Any, held: Any) -> Any:
+        has_noise = (value.diagonal(axis1=-2, axis2=-1) > 0)[..., None]
+        kept = self._kept(value)
+        return ~held & has_noise & (kept if is_traced(kept) else np.asarray(kept))
+
+
 class Stationary(Constraint):
     """The coefficients of a stationary autoregression, on the last axis, lag 1 first.
 
@@ -342,3 +387,4 @@ simplex = Simplex()
 stationary = Stationary()
 cholesky_factor = CholeskyFactor()
 positive_definite = PositiveDefinite()
+positive_semidefinite = PositiveSemidefinite()

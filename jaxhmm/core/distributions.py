@@ -29,9 +29,15 @@ Ask = Callable[[Distribution], Any]
 Question = Literal["moments", "quantiles", "shortfalls", "draws"]
 
 
-def asking(question: Question, levels: Array | None) -> Ask:
-    given = () if levels is None else (levels.ravel(),)
-    return lambda distribution: getattr(distribution, question)(*given)
+class Asking(NamedTuple):
+    """An `Ask` that can be read."""
+
+    question: Question
+    levels: Array | None = None
+
+    def __call__(self, distribution: Distribution) -> Any:
+        given = () if self.levels is None else (self.levels.ravel(),)
+        return getattr(distribution, self.question)(*given)
 
 
 class Draws(NamedTuple):

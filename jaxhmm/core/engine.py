@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend.numerics import select
-from jaxhmm.core.distributions import Ask, Draws, asking, of_running_sums
+from jaxhmm.core.distributions import Ask, Asking, Draws, of_running_sums
 from jaxhmm.core.validity import blocks
 from jaxhmm.inputs.series import Rows
 
@@ -132,7 +132,7 @@ class Engine(eqx.Module):
         @jax.custom_batching.sequential_vmap  # a series' paths take megabytes
         def simulated(arrays: Engine, belief: Belief, future: Rows, key: Array) -> Any:
             engine = eqx.combine(arrays, rest)
-            return Engine.summed(engine, belief, future, key, asking("moments", None))
+            return Engine.summed(engine, belief, future, key, Asking("moments"))
 
         return simulated(arrays, belief, future, key)
 

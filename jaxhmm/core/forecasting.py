@@ -16,7 +16,7 @@ from jaxhmm.backend.numerics import blank_if, is_traced
 from jaxhmm.core import compiled, dispatch
 from jaxhmm.core import status as checks
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.distributions import Draws, Question, asking
+from jaxhmm.core.distributions import Asking, Draws, Question
 from jaxhmm.core.engine import FORECAST_PATHS, Belief, Engine
 from jaxhmm.core.parameters import check_count
 from jaxhmm.core.results import Forecast, Posterior, Source, State
@@ -223,7 +223,7 @@ def arranged(question: Question, levels: Any, found: Any) -> Any:
 @traces.kept(1)
 def _of_pooled(question: Question, levels: Any, paths: Array) -> Any:
     by_row = paths.transpose(2, 1, 0, 3).reshape(paths.shape[2], -1, paths.shape[3])
-    ask = asking(question, levels)
+    ask = Asking(question, levels)
     return arranged(question, levels, jax.lax.map(lambda y: ask(Draws(y)), by_row))
 
 
@@ -327,7 +327,7 @@ def _ahead(
 ) -> Any:
     def one(arrays: list[Any], state: State, rows: tuple, key: Array) -> Any:
         engine, belief = _start(plan, arrays, state, rows[0], key)
-        future, ask = compiled.as_floats(rows[1]), asking(question, levels)
+        future, ask = compiled.as_floats(rows[1]), Asking(question, levels)
         if summed and question == "moments":
             return engine.summed_moments(belief, future, key)
         if question != "draws":

@@ -12,7 +12,7 @@ from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import float_dtype, is_traced, is_tracing
 from jaxhmm.core import compiled, dispatch, forecasting
 from jaxhmm.core.compiled import Plan
-from jaxhmm.core.distributions import Question, asking
+from jaxhmm.core.distributions import Asking, Question
 from jaxhmm.core.engine import Belief, Engine, Length
 from jaxhmm.core.results import Forecast, Posterior, Source, State
 from jaxhmm.inputs import series
@@ -44,7 +44,7 @@ def one_step(
 
 
 def _moments_task(engine: Engine, belief: Belief, rows: Rows, length: Length, key: Array) -> Any:
-    estimate, (mean, variance) = engine.one_step(belief, rows, length, key, asking("moments", None))
+    estimate, (mean, variance) = engine.one_step(belief, rows, length, key, Asking("moments"))
     return None, estimate._replace(extras={"mean": mean, "variance": variance})
 
 
@@ -87,7 +87,7 @@ def _each_row(
     def one(arrays: list[Any], state: State | None, rows: Rows, key: Array) -> Any:
         engine, rows = plan.engine(arrays), compiled.as_floats(rows)
         belief, length = compiled.resumed(plan, engine, state, key).belief, jnp.int32(len(rows.y))
-        return engine.one_step(belief, rows, length, key, asking(question, levels))[1]
+        return engine.one_step(belief, rows, length, key, Asking(question, levels))[1]
 
     if number is not None:
         key = jax.random.fold_in(compiled.keys_for(key, ()), number)

@@ -40,9 +40,8 @@ def parameters_of(model: Any) -> dict[str, Parameter]:
         if is_float_array(node):
             constraint = field.get("constraint", real)
             role = field.get("role") or constraint.role
-            found[_name(path)] = Parameter(
-                node, constraint, trainable, role, field.get("shared", False)
-            )
+            shared = field.get("shared", False) or node.ndim == field.get("shared_rank")
+            found[_name(path)] = Parameter(node, constraint, trainable, role, shared)
             return
         fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
         declared = {field.name: field.metadata for field in fields}

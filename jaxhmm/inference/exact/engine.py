@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import float_dtype, gated, larger, matmul, safe_log, total
+from jaxhmm.backend.numerics import float_dtype, gated, larger, matmul, safe_log, total, zero_where
 from jaxhmm.chains.base import Chain
 from jaxhmm.chains.graphs import Graph, Paths
 from jaxhmm.core.distributions import Ask
@@ -120,7 +120,7 @@ class ExactEngine(Engine):
         logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
         log_probs, norm = logs.absorb(problem.log_prior, logs.divide(table, peak))
         after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y), state)
-        term = outputs.zero_where(outputs.is_blank(table), norm + peak)
+        term = zero_where(outputs.is_blank(table), norm + peak)
         return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), term)
 
     def _run(self, probs: str, belief: ExactBelief, rows: Rows, length: Length) -> tuple:

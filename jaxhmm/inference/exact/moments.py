@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.backend.numerics import select
-from jaxhmm.core.distributions import Ask, Draws, asking
+from jaxhmm.core.distributions import Ask, Asking, Draws
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.composite import Child
 from jaxhmm.emissions.continuous.circular import circular_channels
@@ -54,7 +54,7 @@ def moments(ahead: Simulation, key: Array, summed: bool = False) -> Moments | No
         found = emission._joined([part and part[1:] for part in parts])
         return found and (probs, *found)
     if not summed:
-        mean, variance = ahead.refined(key, asking("moments", None), lambda: _averaged(ahead, key))
+        mean, variance = ahead.refined(key, Asking("moments"), lambda: _averaged(ahead, key))
         return probs, mean, variance
     if ahead.is_memoryless and not circular_channels(emission).any():
         return probs, *_of_sums(ahead)

@@ -56,11 +56,6 @@ def is_blank(table: Float[Array, "states ..."]) -> Bool[Array, "..."]:
     return total(table == 0, jnp.logical_and)
 
 
-def zero_where(blank: Array, terms: Array) -> Array:
-    """Exactly 0 at `blank` rows, where `terms` holds only rounding. Its derivative is kept."""
-    return terms - jax.lax.stop_gradient(jnp.where(blank & jnp.isfinite(terms), terms, 0))
-
-
 def bounded_exp(logs: Array) -> Array:
     """A derivative at 0 can be of any size. It stays finite, so that 0 times it is still 0."""
     return jnp.exp(jnp.minimum(logs, 0.4 * float(np.log(np.finfo(logs.dtype).max))))

@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.backend import xla
-from jaxhmm.backend.numerics import select
+from jaxhmm.backend.numerics import select, zero_where
 from jaxhmm.chains.graphs import Paths
 from jaxhmm.inference.exact.forward_backward import outputs, paths
 from jaxhmm.inference.exact.forward_backward.evidence import (
@@ -87,7 +87,7 @@ def run(
             blank = reduce(
                 jnp.logical_and, (e == semiring.one for e in row.evidence), row.offset == 0
             )
-            return None, (outputs.zero_where(blank | (opens_blank & (number == 0)), term),)
+            return None, (zero_where(blank | (opens_blank & (number == 0)), term),)
 
         pairs = grouping.each(lambda *pair: (pair,), level.rows, terms)[0]
         return grouping.scan(step, None, pairs)[1][0]

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxhmm.backend import xla
-from jaxhmm.backend.numerics import UNROLLED, float_dtype, matmul, quick_log, total
+from jaxhmm.backend.numerics import UNROLLED, float_dtype, matmul, quick_log, total, zero_where
 from jaxhmm.inference.exact.forward_backward import outputs
 from jaxhmm.inference.exact.forward_backward.evidence import TileReader
 from jaxhmm.inference.exact.forward_backward.outputs import BACKWARD, ROW_BY_ROW
@@ -160,7 +160,7 @@ class ForwardBackward(TileReader):
 
             def terms() -> Array:
                 found = self._apart(partial(self._terms), norms.ravel(), peak, table)
-                first = outputs.zero_where(first_blank, found[: layout.width])
+                first = zero_where(first_blank, found[: layout.width])
                 return self._by_lane(lax.dynamic_update_slice(found, first, (0,)))
 
             values = {
@@ -182,7 +182,7 @@ class ForwardBackward(TileReader):
             self.hints and isinstance(self.semiring, ScaledSemiring) and norms.dtype == np.float64
         )
         terms = (quick_log if quick else self.semiring.log)(norms) + peak
-        return outputs.zero_where(outputs.is_blank(table), terms)
+        return zero_where(outputs.is_blank(table), terms)
 
     def _sum_terms(self, norms: Array, peak: Array, real: Array) -> Float[Array, " width"]:
         """Each lane's log-likelihood of its `real` rows in this tile. Arrays are flat."""

@@ -1,0 +1,131 @@
+"""The two filters. Both keep one Gaussian for each hidden state, and differ in when they merge."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.backend.numerics import select, total, zero_where
+from jaxhmm.chains.graphs import Graph, log_add
+from jaxhmm.inference.kalman import gaussians, lanes
+from jaxhmm.inference.kalman.gaussians import Gaussians, Update
+from jaxhmm.inference.kalman.lanes import NEW, OLD
+from jaxhmm.systems.base import Assumptions, Equations
+
+Method = Literal["kim", "imm"]
+
+
+class Filtered(NamedTuple):
+    """After a row: each hidden state's probability, and its Gaussian."""
+
+    log_probs: Array
+    state: Gaussians
+    started: Array
+
+
+class Inputs(NamedTuple):
+    """Of one row."""
+
+    equations: Equations
+    log_transitions: Array
+    log_first: Array  # flows that add up to the distribution of row 0's hidden state
+    y: Array
+    allowed: Array | None  # the regimes that its label leaves
+    is_real: Array  # and not padding
+
+
+class Series(NamedTuple):
+    """The `Inputs` of all rows. Each array is in one of the two, and `None` in the other."""
+
+    common: Inputs
+    by_row: Inputs
+
+    def row(self, own: Inputs) -> Inputs:
+        return eqx.combine(own, self.common)
+
+
+class Step(NamedTuple):
+    """All that a step worked out."""
+
+    after: Filtered
+    log_predictive: Array
+    equations: Equations  # of each Kalman step
+    updates: Update
+    # The merge: the log probability of each transition, its Gaussian, and what they became.
+    log_flows: Array
+    parts: Gaussians
+    merged: Gaussians
+
+
+@dataclasses.dataclass(frozen=True)
+class Collapsing:
+    graph: Graph
+    method: Method
+    assumptions: Assumptions
+
+    def _log_flows(self, before: Filtered, row: Inputs) -> Array:
+        return jnp.where(before.started, before.log_probs + row.log_transitions, row.log_first)
+
+    def sources(self, before: Filtered, row: Inputs) -> tuple[Array, Gaussians, Equations]:
+        """The weight, the start and the equations of each Kalman step."""
+        log_flows, graph = self._log_flows(before, row), self.graph
+        if self.method == "kim":
+            return log_flows, before.state, row.equations
+        log_probs, shares = gaussians.shares_of(graph, log_flows)
+        equations = jax.tree.map(partial(lanes.by_state, graph), row.equations)
+        return log_probs, gaussians.merged(graph, shares, before.state), equations
+
+    def step(self, before: Filtered, row: Inputs) -> Step:
+        graph, (logs, source, equations) = self.graph, self.sources(before, row)
+        channels = gaussians.independent(equations, row.y, self.assumptions.diagonal)
+        state = gaussians.predicted(source, equations)
+        state, evidence, updates = gaussians.updated(state, channels, self.assumptions)
+        if (allowed := row.allowed) is not None:
+            allowed = allowed if self.method == "kim" else lanes.by_state(graph, allowed)
+            evidence = jnp.where(allowed, evidence, -np.inf)
+        # Or an outlier's density would round the chain's part away.
+        peak = _reduced(jnp.where(logs > -np.inf, evidence, -np.inf), jnp.maximum)
+        peak = jax.lax.stop_gradient(jnp.where(peak == -np.inf, 0, peak))
+        is_blank, logs = _reduced(evidence == 0, jnp.logical_and), logs + (evidence - peak)
+        if self.method == "kim":
+            parts, log_flows = state, logs
+            logs, shares = gaussians.shares_of(graph, log_flows)
+            state = gaussians.merged(graph, shares, parts)
+            merge = log_flows, parts, state
+        else:
+            merge = self._log_flows(before, row), before.state, source
+        norm = _log_total(logs)
+        after = Filtered(logs - norm, state, jnp.ones_like(before.started))
+        return Step(after, zero_where(is_blank, norm + peak), equations, updates, *merge)
+
+    def run(self, first: Filtered, series: Series, keep: bool) -> tuple[Filtered, Array, Any]:
+        """The last row's result, each row's log density and, with `keep`, each row's result."""
+
+        def run(given: tuple[Filtered, Series]) -> Any:
+            first, series = given
+
+            def advance(before: Filtered, own: Inputs) -> tuple[Filtered, tuple]:
+                step = self.step(before, row := series.row(own))
+                after = select(row.is_real, step.after, before)
+                return after, (step.log_predictive, after if keep else None)
+
+            first = lanes.widened(advance, first, series.by_row)
+            last, found = jax.lax.scan(advance, first, series.by_row)
+            return last, *found
+
+        return lanes.in_lanes(run, run)((first, series))
+
+
+def _reduced(values: Array, combine: Any) -> Array:
+    for axis in (OLD, NEW):
+        values = jnp.expand_dims(total(values, combine, axis, np.inf), axis)
+    return values
+
+
+def _log_total(logs: Array) -> Array:
+    return log_add(list(logs))[None]

@@ -1,0 +1,140 @@
+"""Many small matrices at once: their own axes come first, and then (old state, new regime, lane).
+
+XLA vectorises only the last axis, so that is where the series of a batch go. Any of the three may
+have a length of 1, for what does not differ along it.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.backend.numerics import matmul, total
+from jaxhmm.chains.graphs import Graph
+
+OLD, NEW = -3, -2
+# Up to this size a product is faster written out, and above it as a call.
+WRITTEN_OUT = 6
+
+
+def product(left: Array, right: Array) -> Array:
+    if len(right) <= WRITTEN_OUT:
+        return reduce(jnp.add, (left[:, place, None] * row for place, row in enumerate(right)))
+    last = partial(jnp.moveaxis, source=(0, 1), destination=(-2, -1))
+    return jnp.moveaxis(matmul(last(left), last(right)), (-2, -1), (0, 1))
+
+
+def transposed(matrix: Array) -> Array:
+    return matrix.swapaxes(0, 1)
+
+
+def dot(left: Array, right: Array) -> Array:
+    """Along the first axis."""
+    if len(right) <= WRITTEN_OUT:
+        return reduce(jnp.add, map(jnp.multiply, left, right))
+    return jnp.sum((left[:, None] if left.ndim < right.ndim else left) * right, 0)
+
+
+def applied(matrix: Array, vector: Array) -> Array:
+    return dot(vector, transposed(matrix))
+
+
+def outer(left: Array, right: Array) -> Array:
+    return left[:, None] * right
+
+
+def diagonal(matrix: Array) -> Array:
+    return total(jnp.where(identity(len(matrix)), matrix, 0), unrolled=WRITTEN_OUT)
+
+
+def identity(size: int) -> np.ndarray:
+    return np.eye(size, dtype=bool)[..., None, None, None]
+
+
+def gathered(graph: Graph, flows: Array, add: Callable = jnp.add, zero: float = 0.0) -> Array:
+    """Reduce the transitions that lead to each state, which is then on the axis of old states."""
+    flows = jnp.broadcast_to(
+        flows, (*flows.shape[:OLD], graph.states, graph.regimes, flows.shape[-1])
+    )
+    if graph.width == 1:
+        return total(flows, add, OLD)[..., None, :]
+    merged = graph.merge(jnp.moveaxis(flows, (OLD, NEW), (0, 1)), partial(total, combine=add), zero)
+    return jnp.moveaxis(merged, 0, -2)[..., None, :]
+
+
+def spread(graph: Graph, values: Array) -> Array:
+    """For each transition, the value of the state that it leads to."""
+    if graph.width == 1 or values.shape[OLD] == 1:
+        return values.swapaxes(OLD, NEW)
+    return jnp.moveaxis(graph.spread(jnp.moveaxis(values[..., 0, :], -2, 0)), (0, 1), (OLD, NEW))
+
+
+def by_state(graph: Graph, values: Array) -> Array:
+    """Values of the new regimes, as those of their states."""
+    values = values.swapaxes(OLD, NEW)
+    return values if values.shape[OLD] == 1 else jnp.repeat(values, graph.width, OLD)
+
+
+def in_lanes(function: Callable[[Any], Any], plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function` of arrays that end in an axis of lanes, into which `vmap` folds its own.
+
+    Derivatives are those of `plain`, which must give the same.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def folding(given: Any) -> Any:
+        return function(given)
+
+    @folding.def_vmap
+    def _(size: int, batched: list, given: Any) -> tuple[Any, Any]:
+        inner = max(leaf.shape[-1] for leaf in jax.tree.leaves(given))
+
+        def folded(leaf: Array, is_mapped: bool) -> Array:
+            if not is_mapped and leaf.shape[-1] == 1:
+                return leaf
+            leaf = jnp.moveaxis(leaf, 0, -2) if is_mapped else leaf[..., None, :]
+            own = leaf.shape[:-2]
+            return jnp.broadcast_to(leaf, (*own, size, inner)).reshape(*own, size * inner)
+
+        def unfolded(leaf: Array) -> Array:
+            leaf = jnp.broadcast_to(leaf, (*leaf.shape[:-1], size * inner))
+            return jnp.moveaxis(leaf.reshape(*leaf.shape[:-1], size, inner), -2, 0)
+
+        found = jax.tree.map(unfolded, folding(jax.tree.map(folded, given, batched[0])))
+        return found, jax.tree.map(lambda _: True, found)
+
+    run = jax.custom_jvp(folding)
+    run.defjvp(partial(jax.jvp, plain))
+    return run
+
+
+def in_turn(
+    step: Callable[[Any, Any], tuple], carry: Any, items: Any, reverse: bool = False
+) -> Any:
+    """`lax.scan` over channels. A few are written out, so each array keeps its smallest shape."""
+    count = len(jax.tree.leaves(items)[0])
+    if count > WRITTEN_OUT:
+        return jax.lax.scan(step, widened(step, carry, items), items, reverse=reverse)
+    found = {}
+    for place in range(count)[:: -1 if reverse else 1]:
+        carry, found[place] = step(carry, jax.tree.map(lambda a, at=place: a[at], items))
+    return carry, jax.tree.map(_stacked, *map(found.get, range(count)))
+
+
+def widened(step: Callable[[Any, Any], tuple], carry: Any, items: Any) -> Any:
+    """`carry` in the shapes that it has after some steps."""
+
+    def twice(carry: Any, items: Any) -> Any:
+        first = jax.tree.map(lambda array: array[0], items)
+        return step(step(carry, first)[0], first)[0]
+
+    after = jax.eval_shape(twice, carry, items)
+    return jax.tree.map(lambda array, like: jnp.broadcast_to(array, like.shape), carry, after)
+
+
+def _stacked(*arrays: Array) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*arrays))

@@ -1,0 +1,1 @@
+"""How a hidden continuous state moves, and what the rows show of it."""

@@ -37,6 +37,7 @@ nav:
       - volatility.md
       - forecasts.md
   - Other engines:
+      - kalman.md
       - kernel.md
       - particle.md
       - labelled.md

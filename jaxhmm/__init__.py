@@ -38,6 +38,7 @@ _HOMES = {
     "inference.exact.model": ("HMM",),
     "systems.base": ("LinearSystem", "System"),
     "inference.kalman.model": ("SwitchingKalman",),
+    "fitting.kalman.fit": ("fit_kalman",),
     "fitting.fit": ("fit",),
     "fitting.hmm.fit": ("fit_hmm",),
     "fitting.hmm.compare": ("compare_hmms",),
@@ -129,6 +130,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test keeps it equal to `__
     from jaxhmm.fitting.gp.fit import fit_gp as fit_gp
     from jaxhmm.fitting.hmm.compare import compare_hmms as compare_hmms
     from jaxhmm.fitting.hmm.fit import fit_hmm as fit_hmm
+    from jaxhmm.fitting.kalman.fit import fit_kalman as fit_kalman
     from jaxhmm.fitting.kernel import fit_kernel as fit_kernel
     from jaxhmm.fitting.labelled.fit import fit_labelled as fit_labelled
     from jaxhmm.fitting.prior import Prior as Prior

@@ -32,6 +32,7 @@ BLOCK_MODULES = (
     *registry.modules(),
     "inference.kernel.model",
     "inference.kalman.model",
+    "systems.structures",
     "inference.particle.model",
     "inference.tempered",
     "fitting.bayes.report",

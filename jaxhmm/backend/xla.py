@@ -97,7 +97,9 @@ def one_kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
 
     Its steps must be elementwise (no matrix product, no reduction) and within `KERNEL_FLOPS`.
     """
-    return _marked(loop, xla_cpu_small_call="true", inlineable="false")
+    kernel = _marked(loop, xla_cpu_small_call="true", inlineable="false")
+    # XLA would copy a constant into the kernel, and then abort at the argument that nothing reads.
+    return lambda *arguments: kernel(*jax.lax.optimization_barrier(arguments))
 
 
 def apart(function: Callable[..., Any]) -> Callable[..., Any]:

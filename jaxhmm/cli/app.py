@@ -12,6 +12,7 @@ from jaxhmm.cli.options import (
     FigurePath,
     HMMOptions,
     InputOptions,
+    KalmanOptions,
     KernelOptions,
     LabelColumn,
     Levels,
@@ -58,7 +59,7 @@ def fit(
     *,
     output: Annotated[Path, Flag("The model file to write.", "MODEL", short="-o")],
     engine: Annotated[
-        Literal["hmm", "kernel", "gp"] | None,
+        Literal["hmm", "kalman", "kernel", "gp"] | None,
         Flag("Default: hmm or, with --labels, the best on held-out rows."),
     ] = None,
     source: SourceOptions,
@@ -73,6 +74,7 @@ def fit(
     ] = None,
     sampling: BayesOptions,
     durations: DurationOptions,
+    kalman: KalmanOptions,
     kernel: KernelOptions,
     particle: ParticleOptions,
     plot: FigurePath = None,
@@ -86,12 +88,13 @@ def fit(
       jaxhmm fit sensors.csv -o room.model --labels label --sequence day
       jaxhmm fit elk.csv -o elk.model --family step=gamma,angle=vonmises --covariates water
       jaxhmm fit rates.csv -o rates.model --regimes auto
+      jaxhmm fit levels.csv -o cycle.model --engine kalman --structure factor --transform log-return
       jaxhmm fit longer.csv -o new.model --start rates.model
     """
     from jaxhmm.cli.commands import fit as fitting
 
     method = fitting.FitRequest(
-        engine, shape, sampling, durations, kernel, particle, criterion, ordinal, seed
+        engine, shape, sampling, durations, kalman, kernel, particle, criterion, ordinal, seed
     )
     fitting.run(data, output, plot, source, inputs, labels, classes, method)
 

@@ -13,6 +13,7 @@ _file = partial(Flag, panel="reading the file")
 _hmm = partial(Flag, panel="the hmm engine, and the kernel engine's emission")
 _bayes = partial(Flag, panel="drawing from the posterior, with the hmm engine")
 _kernel = partial(Flag, panel="the kernel engine")
+_kalman = partial(Flag, panel="the kalman engine, which also takes --order and --latent-dim")
 _gp = partial(Flag, panel="the gp engine")
 
 DataPath = Annotated[Path, Flag("CSV, TSV, .gz, Parquet or xlsx; - is standard input.", "DATA")]
@@ -158,6 +159,17 @@ class KernelOptions:
 
 
 @dataclass(frozen=True)
+class KalmanOptions:
+    structure: Annotated[
+        Literal["free", "factor", "trend", "regression"] | None, _kalman("Default: free.")
+    ] = None
+    error_order: Annotated[
+        int | None, _kalman("Lags of each error beside a factor. Default: 2.", "Q", least=0)
+    ] = None
+    quarterly: Annotated[str | None, _kalman("Signals with a quarter's growth.", "A,B")] = None
+
+
+@dataclass(frozen=True)
 class ParticleOptions:
     latent_dim: Annotated[int | None, _gp("Size of the latent state.", "N")] = None
     features: Annotated[int | None, _gp("Random frequencies.", "N", least=0)] = None
@@ -171,7 +183,7 @@ _COUNTED = ("regimes", "starts", "components", "particles", "features", "draws",
 ARGUMENTS = {name: f"n_{name}" for name in _COUNTED}
 ARGUMENTS |= {"each": "pool", "seed": "key"}
 _GROUPS = (InputOptions, HMMOptions, BayesOptions, DurationOptions, KernelOptions, ParticleOptions)
-_NAMES = [field.name for group in _GROUPS for field in fields(group)]
+_NAMES = [field.name for group in (*_GROUPS, KalmanOptions) for field in fields(group)]
 _NAMES += ["labels", "ordinal", "criterion", "seed", "horizon", "state", "min_train", "refit_every"]
 FLAGS = {ARGUMENTS.get(name, name): "--" + name.replace("_", "-") for name in _NAMES}
 """The option for each argument that the library's messages may mention."""

@@ -41,6 +41,7 @@ class Sizes(NamedTuple):
     order: int = 0  # if the engine can forecast through a gap: the lags that it needs before it
     light: bool = False  # a row takes so little work that only whole series are worth a core
     small_steps: bool = False  # even for one series, no operation is worth splitting
+    step_numbers: int = 0  # in one row's step, if that is far more than the regimes
 
 
 class Plan:

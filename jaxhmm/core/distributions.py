@@ -1,6 +1,7 @@
 """What a forecast asks of one row's distribution, and the answers that draws give."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
@@ -29,7 +30,8 @@ Ask = Callable[[Distribution], Any]
 Question = Literal["moments", "quantiles", "shortfalls", "draws"]
 
 
-class Asking(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Asking:
     """An `Ask` that can be read."""
 
     question: Question

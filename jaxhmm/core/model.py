@@ -33,7 +33,7 @@ class Inputs(TypedDict, total=False):
 
 
 class Model(Block):
-    """A model of regimes: the base of `HMM`, `KernelHMM` and `SwitchingGP`.
+    """A model of regimes: the base of `HMM`, `SwitchingKalman`, `KernelHMM` and `SwitchingGP`.
 
     Every verb takes `y` as one series, (T,) or (T, D); as a batch, (..., T, D); or as a list of
     series, and then returns a list. A series is an array or a pandas or polars table, in time
@@ -74,6 +74,10 @@ class Model(Block):
 
     def hint(self) -> Hashable:
         """What `engine` may assume of the parameters' values, if they can be read."""
+        return None
+
+    def lasting_hint(self) -> Hashable:
+        """What `engine` may assume of every model that a fit reaches from this one, if anything."""
         return None
 
     def check_names(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend import linalg
-from jaxhmm.backend.numerics import cast_floats, if_any, matmul
+from jaxhmm.backend.numerics import cast_floats, if_any, map_in_batches, matmul
 from jaxhmm.core import compiled
 from jaxhmm.core.coordinates import Coordinates, Point, refreshed
 from jaxhmm.core.engine import Engine
@@ -33,6 +33,8 @@ from jaxhmm.inputs.series import Rows
 
 LARGEST_TERM = 50.0  # in nats, of a value that a model fits well, in any likely unit
 SKETCHES = 8
+# A step's numbers times the coordinates. Above it, the rows' scores are taken only now and then.
+CHEAP_SCORES, MOST_SCORES_ONCE = 2000, 1024
 FEWEST_ROWS = 1.5  # of a regime
 # A regime has shrunk onto single rows if so few are within so many nats a channel of the likeliest.
 SPIKE_ROWS, SPIKE_NATS = 5, 10.0
@@ -52,6 +54,18 @@ class Filtered(NamedTuple):
     occupancy: Float[Array, " regimes"]
     spiked: Bool[Array, ""]
     n_rows: Float[Array, ""]  # that enter the likelihood
+
+
+class Metric(NamedTuple):
+    """The curvature that the rows' scores suggest (Berndt, Hall, Hall and Hausman 1974)."""
+
+    whitener: Array  # of the information, or of its diagonal
+    a_row: Point  # each coordinate's information in one row
+
+    def precondition(self, vector: Point) -> Point:
+        if self.whitener.ndim == 1:
+            return self.whitener**2 * vector
+        return matmul(matmul(self.whitener, vector), self.whitener)
 
 
 class LikelihoodProblem(ModelProblem):
@@ -131,8 +145,11 @@ class LikelihoodProblem(ModelProblem):
         """Each row's log predictive density, with all series end to end."""
         return self._filtered(point)[0]
 
+    def _engine(self, point: Point) -> Engine:
+        return self.spec.engine(self.model_at(point))
+
     def _filtered(self, point: Point) -> tuple[Array, Filtered]:
-        engine, batches = self.spec.engine(self.model_at(point)), self.sample.batches
+        engine, batches = self._engine(point), self.sample.batches
         found = [jax.vmap(functools.partial(_filter, engine))(*batch) for batch in batches]
         terms = jnp.concatenate([terms.ravel() for terms, _ in found])
         probs = jnp.concatenate([probs.reshape(-1, self.regimes) for _, probs in found])
@@ -147,45 +164,62 @@ class LikelihoodProblem(ModelProblem):
         zeros = functools.partial(jnp.zeros, dtype=self.origin.dtype)
         return zeros(()), Filtered(zeros(self.regimes), jnp.zeros((), bool), zeros(()))
 
+    def blank_metric(self) -> Metric | None:
+        if self.spec.plan.sizes.step_numbers * (size := len(self.origin)) <= CHEAP_SCORES:
+            return None
+        shape = (size,) * (1 + (size <= MOST_SCORES_ONCE))
+        return Metric(jnp.zeros(shape, self.origin.dtype), jnp.zeros_like(self.origin))
+
+    def metric_at(self, point: Point) -> Metric:
+        return self._metric(*self._scored(point, MOST_SCORES_ONCE)[2:])
+
     def evaluate(self, point: Point, start: Start | None = None) -> Evaluation:
-        def log_posterior(point: Point) -> tuple[Array, Array]:
-            engine = self.spec.engine(self.model_at(point))
-            value = log_likelihood(engine, self.sample.batches)
-            return value + (self._log_prior(engine) if self.spec.penalised else 0), value
-
-        (value, likelihood), gradient = jax.value_and_grad(log_posterior, has_aux=True)(point)
-        information, filtered = self._information(point)
-        diagonal = information.diagonal() if information.ndim == 2 else information
-        a_row = self._of_one_row(diagonal, filtered)
-        # Damped, so that no rank or unit breaks the step.
-        added = (1e-9 + 64 * jnp.finfo(point.dtype).eps) * diagonal + 1e-2 * a_row
-        added += self.held | (diagonal == 0)
-
-        def precondition(vector: Point) -> Point:
-            if information.ndim == 1:
-                return vector / (information + added)
-            return linalg.solve(information + jnp.diag(added), vector[:, None])[:, 0]
+        if (metric := self.metric or self.blank_metric()) is None:
+            likelihood, gradient, information, filtered = self._scored(point, MOST_SCORES)
+            metric = self._metric(information, filtered)
+        else:
+            terms, pull_back, filtered = jax.vjp(self._filtered, point, has_aux=True)
+            likelihood, [gradient] = terms.sum(), pull_back(jnp.ones_like(terms))
+        value = likelihood
+        if self.spec.penalised:
+            prior, slope = jax.value_and_grad(lambda at: self._log_prior(self._engine(at)))(point)
+            value, gradient = value + prior, gradient + slope
 
         def propose() -> Point:
             assert start is not None
-            return self._perturbed(point, a_row, filtered.occupancy, start.draws)
+            return self._perturbed(point, metric.a_row, filtered.occupancy, start.draws)
 
-        details = likelihood, filtered
-        return Evaluation(
-            value, gradient, precondition, propose if self.restarts else None, details
-        )
+        proposal, details = propose if self.restarts else None, (likelihood, filtered)
+        return Evaluation(value, gradient, metric.precondition, proposal, details)
 
-    def _information(self, point: Point) -> tuple[Array, Filtered]:
-        """The outer product of the rows' scores (Berndt, Hall, Hall and Hausman 1974).
+    def _scored(self, point: Point, most: int) -> tuple[Array, Point, Array, Filtered]:
+        """The log-likelihood, its gradient, the information, and what the filter says.
 
-        With many coordinates it is only its diagonal, estimated from sums with random signs.
+        The information is the outer product of the rows' scores. With over `most` coordinates it
+        is only its diagonal, estimated from sums with random signs.
         """
-        if len(point) <= MOST_SCORES:
-            scores, filtered = jax.jacfwd(self._filtered, has_aux=True)(point)
-            return matmul(scores.T, scores), filtered
+        if len(point) <= most:
+
+            def along(axis: Point) -> tuple[Array, Array, Filtered]:
+                return jax.jvp(self._filtered, (point,), (axis,), has_aux=True)
+
+            each = map_in_batches(along, jnp.eye(len(point), dtype=point.dtype), MOST_SCORES)
+            scores, (terms, filtered) = each[1], jax.tree.map(lambda a: a[0], each[::2])
+            return terms.sum(), scores.sum(1), matmul(scores, scores.T), filtered
         terms, pull_back, filtered = jax.vjp(self._filtered, point, has_aux=True)
         signs = jax.random.rademacher(jax.random.key(0), (SKETCHES, len(terms)), terms.dtype)
-        return jnp.mean(jax.vmap(pull_back)(signs)[0] ** 2, 0), filtered
+        sums = jax.vmap(pull_back)(jnp.vstack([jnp.ones_like(terms), signs]))[0]
+        return terms.sum(), sums[0], jnp.mean(sums[1:] ** 2, 0), filtered
+
+    def _metric(self, information: Array, filtered: Filtered) -> Metric:
+        diagonal = information.diagonal() if information.ndim == 2 else information
+        a_row = self._of_one_row(diagonal, filtered)
+        # Damped, so that no rank or unit breaks the step.
+        added = (1e-9 + 64 * jnp.finfo(a_row.dtype).eps) * diagonal + 1e-2 * a_row
+        added += self.held | (diagonal == 0)
+        if information.ndim == 1:
+            return Metric(jax.lax.rsqrt(information + added), a_row)
+        return Metric(linalg.inverse_root(information + jnp.diag(added)), a_row)
 
     def _of_one_row(self, information: Point, filtered: Filtered) -> Point:
         """Each coordinate's information in one row. The largest regime speaks for all."""

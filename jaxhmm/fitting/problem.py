@@ -65,6 +65,7 @@ class Problem(abc.ABC):
     restarts = False  # whether `propose` can make a start
     keeps_first = False  # of equal maxima, which may differ in their numbering
     n_marks = 0
+    metric: Any = None  # see `blank_metric`
 
     slow_gain: Any = 1e-2  # a step's gain below which quasi-Newton steps are faster than EM's
     # At a kink no step gains, though the gradient promises to. This is the most that it may.
@@ -78,6 +79,16 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def tolerance(self, value: Array) -> Any:
         """A gain that is not worth a step from this `value`."""
+
+    def blank_metric(self) -> Any:
+        """If what `precondition` needs is too dear to work out at each step, arrays of its types.
+
+        A search then sets `metric` to `metric_at` its leading point, every so many steps.
+        """
+        return None
+
+    def metric_at(self, point: Point) -> Any:
+        raise NotImplementedError
 
     def blank_details(self) -> Any:
         """Arrays of the types of an evaluation's `details`."""

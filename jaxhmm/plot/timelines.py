@@ -1,6 +1,7 @@
 """Figures along time: regimes, a forecast, and the latent state."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from jaxhmm.plot.signals import (
     regime_labels,
     smoother_of,
 )
-from jaxhmm.plot.style import INK, canvas, colours, finish, legend
+from jaxhmm.plot.style import INK, canvas, colours, finish, label_x, legend
 
 MOST_CHANNELS = 4
 MOST_NAMED = 30  # rows of a raster
@@ -312,33 +313,42 @@ def latent(
     posterior: Posterior,
     *,
     time: SeriesLike | None = None,
+    names: Sequence[str] | None = None,
     regime_names: Sequence[str] | None = None,
     title: str | None = None,
     figure: FigureBase | None = None,
 ) -> Figure:
-    """The particle engine's latent state over time, and its first two coordinates' plane.
+    """The latent state over time, in its 90% band if it has one, and its first two entries' plane.
 
     Args:
-        posterior: What a `SwitchingGP` has filtered or smoothed.
+        posterior: What a `SwitchingKalman` or a `SwitchingGP` has filtered or smoothed.
         time: Numbers or dates, one for each row.
+        names: Those of the first entries, which are then drawn alone: `model.latent_names`, say.
         regime_names: The legend. By default the model's names.
         title: A heading.
         figure: A matplotlib `Figure` or `SubFigure` to draw on. By default a new one.
     """
     if not hasattr(posterior, "latent"):
-        raise ValueError("This posterior has no latent state: only the particle engine gives one.")
+        raise ValueError("This posterior has no latent state: use the Kalman or particle engine.")
     signals = read_signals(posterior.latent, time, None)
     states, timeline = signals.values, signals.timeline
     probs = np.asarray(posterior.probs)
     n_regimes, best = probs.shape[1], most_probable(probs)
-    count = min(states.shape[1], MOST_CHANNELS)
+    if names is not None and not 0 < len(names) <= states.shape[1]:
+        text = f" has {len(names)} entries, but the state has {states.shape[1]}."
+        raise InputError(Option("names"), text)
+    names = names or [f"state {coordinate}" for coordinate in range(states.shape[1])]
+    count, keys = min(len(names), MOST_CHANNELS), list[Patch]()
     figure = canvas(figure, max(4, 1 + 1.2 * count), title)
     grid = figure.add_gridspec(count, 2 if count > 1 else 1, width_ratios=[2, 1][:count])
     for coordinate in range(count):
         axes = figure.add_subplot(grid[coordinate, 0])
         timeline.line(axes, states[:, coordinate])
+        if hasattr(posterior, "latent_cov"):
+            variance = np.asarray(posterior.latent_cov)[:, coordinate, coordinate]
+            keys = [_state_band(axes, timeline, states[:, coordinate], variance)]
         timeline.shade(axes, best, n_regimes, 0.3)
-        finish(axes, f"state {coordinate}", dated=timeline.dated)
+        finish(axes, names[coordinate], dated=timeline.dated)
         axes.tick_params(labelbottom=coordinate == count - 1)
     if count > 1:
         plane = figure.add_subplot(grid[:, 1])
@@ -347,7 +357,17 @@ def latent(
         plane.scatter(
             *states[rows, :2].T, s=5, c=colours(n_regimes)[best[rows]], linewidths=0, alpha=0.7
         )
-        plane.set_xlabel("state 0", fontsize=9)
-        finish(plane, "state 1")
-    legend(figure, regime_labels(posterior, regime_names, n_regimes))
+        label_x(plane, names[0])
+        finish(plane, names[1])
+    legend(figure, regime_labels(posterior, regime_names, n_regimes), *keys)
     return figure  # type: ignore[return-value]
+
+
+def _state_band(axes: Axes, timeline: Timeline, mean: np.ndarray, variance: np.ndarray) -> Patch:
+    (inside, grey), sd = _BANDS[0], np.sqrt(variance.clip(0))
+    margin = NormalDist().inv_cdf((1 + inside) / 2) * sd
+    timeline.band(axes, mean - margin, mean + margin, color=INK, alpha=0.2)
+    # Not by the band's own extent, which a diffuse start makes vast.
+    if (room := 1.5 * np.median(margin) + 0.05 * np.ptp(mean)) > 0:
+        axes.set_ylim(mean.min() - room, mean.max() + room)
+    return Patch(facecolor=grey, label=f"{inside:.0%} band")

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxhmm.backend.numerics import float_dtype, is_traced, to_float_array
 from jaxhmm.core.constraints import Constraint, positive_semidefinite, real
 from jaxhmm.core.parameters import Block, check_shape, parameter
+from jaxhmm.inputs.series import Names
 
 MOST_INFERRED_EXOG = 64
 # Of each array in a row's equations, when all regimes share it.
@@ -38,8 +39,8 @@ class Assumptions(NamedTuple):
 class System(Block):
     """A hidden continuous state, and the rows that it gives. Subclass it for one of your own.
 
-    A subclass declares its parameters with `jh.parameter`, and gives `linear`. It may also set
-    `latent_names`, and `n_exog` if `linear` would accept fewer regressors than it uses.
+    A subclass declares its parameters with `jh.parameter`, and gives `linear`. It must also set
+    `n_exog` if `linear` would accept fewer regressors than it uses.
 
     Examples:
         >>> class Level(jh.System):
@@ -77,14 +78,17 @@ class System(Block):
         errors[0].add_note(f"If {type(self).__name__} takes regressors, give it `n_exog`.")
         raise errors[0]
 
-    @property
-    def latent_names(self) -> tuple[str, ...] | None:
-        """Names for the state's first entries, which tables and figures then show alone."""
+    def latent_names(self, names: Names) -> list[str] | None:
+        """Names for the state's first entries, which tables and figures then show alone.
+
+        Args:
+            names: Those of the model's columns.
+        """
         return None
 
-    def assumptions(self) -> Assumptions:
-        """What holds for these parameters or, if they cannot be read, for any."""
-        return Assumptions()
+    def assumptions(self) -> Assumptions | None:
+        """What holds for any values of the parameters, if that is known."""
+        return None
 
 
 def shapes_of(system: System, n_exog: int) -> "LinearSystem":
@@ -195,9 +199,10 @@ class LinearSystem(System):
             found[name] = value.reshape(-1, *shape)
         return Equations(**found)
 
-    def assumptions(self) -> Assumptions:
+    def observed_assumptions(self) -> Assumptions:
+        """What holds for these values, as far as they can be read."""
         if is_traced(self):
-            return Assumptions(diagonal=self.cov is None)
+            return Assumptions()
         own = jax.device_get(self)
         cov = np.zeros((self.n_channels,) * 2) if own.cov is None else own.cov
         variances = np.diagonal(cov, axis1=-2, axis2=-1)
@@ -205,7 +210,7 @@ class LinearSystem(System):
         if own.initial_cov is None:
             radii = np.abs(np.linalg.eigvals(np.nan_to_num(own.dynamics)))
             narrow = radii.max() < 1 - 10 / WIDE_START
-        else:  # a model of the batch may have any of the starts, and any of the noises
+        else:
             seen = np.square(own.loading).sum(-1).max() * own.initial_cov.max()
             narrow = seen < WIDE_START * variances.min()
         return Assumptions(bool(diagonal), bool(diagonal and variances.min() > 0), bool(narrow))

@@ -166,6 +166,15 @@ def test_the_latent_plane_holds_every_state():
     np.testing.assert_array_equal(np.sort(points, axis=0), np.sort(states, axis=0))
 
 
+def test_a_state_with_a_covariance_is_drawn_in_its_band():
+    extras = {"latent": np.ones((50, 2)), "latent_cov": np.tile(np.diag([4.0, 9]), (50, 1, 1))}
+    posterior = jh.Posterior(np.full((50, 2), 0.5), 0.0, np.zeros(50), 0, extras=extras)
+    (axes,) = jh.plot.latent(posterior, names=["factor"]).axes
+    heights = axes.collections[0].get_paths()[0].vertices[:, 1]
+    np.testing.assert_allclose([heights.min(), heights.max()], [-2.2897, 4.2897], atol=1e-4)
+    assert axes.get_ylabel() == "factor"
+
+
 def test_what_cannot_be_drawn_gets_a_sentence(y):
     posterior = known_model().filter(y)
     with pytest.raises(ValueError, match="has 50 rows"):

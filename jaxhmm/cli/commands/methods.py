@@ -13,6 +13,7 @@ from jaxhmm.cli.options import (
     BayesOptions,
     DurationOptions,
     HMMOptions,
+    KalmanOptions,
     KernelOptions,
     ParticleOptions,
     given,
@@ -20,6 +21,17 @@ from jaxhmm.cli.options import (
 
 MOST_COMPARED = 40
 KEPT_FOR_DURATIONS = {"switching", "fixed", "tied", "prior", "max_iter", "tol", "key"}
+KALMAN_TAKES = {
+    "regimes",
+    "order",
+    "starts",
+    "fixed",
+    "tied",
+    "prior",
+    "stickiness",
+    "max_iter",
+    "tol",
+}
 
 
 def _refuse(engine: str, unused: Iterable[str]) -> None:
@@ -35,6 +47,7 @@ class FitRequest:
     shape: HMMOptions
     sampling: BayesOptions
     durations: DurationOptions
+    kalman: KalmanOptions
     kernel: KernelOptions
     particle: ParticleOptions
     criterion: Literal["bic", "aic", "cv"] | None = None
@@ -44,7 +57,10 @@ class FitRequest:
     @property
     def _groups(self) -> dict[str, list[str]]:
         """The options given that belong to one engine alone."""
-        groups = {"kernel": [*given(self.kernel)], "gp": [*given(self.particle)]}
+        groups = {"kalman": [*given(self.kalman)], "kernel": [*given(self.kernel)]}
+        groups["gp"] = [*given(self.particle)]
+        if self.particle.latent_dim and (self.engine == "kalman" or groups["kalman"]):
+            groups["gp"].remove("latent_dim")
         return {"hmm": [*given(self.sampling), *given(self.durations)]} | groups
 
     @property
@@ -62,13 +78,15 @@ class FitRequest:
         _refuse(engine, (o for name, own in self._groups.items() if name != engine for o in own))
         if engine == "gp":
             _refuse(engine, (name for name in given(self.shape) if name != "regimes"))
+        if engine == "kalman":
+            _refuse(engine, (name for name in given(self.shape) if name not in KALMAN_TAKES))
         _refuse(engine, ["volatility"] * bool(engine == "kernel" and self.shape.volatility))
         self._check_sampling(engine, candidates, each)
         if self.criterion and candidates == 1:
             raise ValueError("--criterion picks from a range, such as --regimes 2-4.")
         if self.durations.cap and not self.durations.durations:
             raise ValueError("--cap goes with --durations.")
-        if candidates > 1 and (engine == "gp" or self.shape.start):
+        if candidates > 1 and (engine in ("gp", "kalman") or self.shape.start):
             raise ValueError(
                 "A range is compared by the hmm engine, from scratch: give one number."
             )
@@ -85,7 +103,7 @@ class FitRequest:
             if sizes:
                 raise ValueError(f"--{min(sizes)} goes with --bayes or --regimes auto.")
             return
-        _refuse(engine, ["regimes auto"] * (engine == "kernel"))
+        _refuse(engine, ["regimes auto"] * (engine in ("kalman", "kernel")))
         clashes = {
             "--each: fit each series by itself": each,
             "a range: give one number": candidates > 1,
@@ -107,7 +125,8 @@ class FitRequest:
             fit = self._fit_gp(training)
         else:
             _refuse(engine or "hmm", ["ordinal"] * self.ordinal)
-            return self._fit_kernel(training) if engine == "kernel" else self._fit_hmm(training)
+            others = {"kalman": self._fit_kalman, "kernel": self._fit_kernel}
+            return others.get(engine or "", self._fit_hmm)(training)
         fit = training.named(fit)
         return fit.model, training.summary(fit)
 
@@ -129,12 +148,19 @@ class FitRequest:
             kept = {name: options[name] for name in options.keys() & KEPT_FOR_DURATIONS}
             fit = self._last_fit(**data, **kept, start=stack(starts) if recipe.each else starts[0])
         fit = training.named(fit)
-        texts += [
-            f"== {name} ==\n{training.summary(fit[at], at)}"
-            for at, name in enumerate(recipe.members)
-        ]
-        summary = "\n\n".join(texts if recipe.each else [*texts, training.summary(fit)])
+        summary = "\n\n".join([*texts, *_summaries(training, fit)])
         return fit if self._is_bayesian else fit.model, summary
+
+    def _fit_kalman(self, training: TrainingData) -> tuple[Any, str]:
+        recipe, options = training.data.recipe, given(self.kalman)
+        if recipe.alphabets:
+            raise ValueError("The kalman engine needs numbers, and a signal holds words.")
+        if self.kalman.quarterly is not None:
+            options["quarterly"] = [name.strip() for name in self.kalman.quarterly.split(",")]
+        options |= hmm_arguments(self.shape, training, self.seed) | training.arguments()
+        fit = jh.fit_kalman(**options, latent_dim=self.particle.latent_dim, pool=not recipe.each)
+        fit = training.named(fit)
+        return fit.model, "\n\n".join(_summaries(training, fit))
 
     def _last_fit(self, **arguments: Any) -> Any:
         if not self._is_bayesian:
@@ -182,6 +208,13 @@ class FitRequest:
             online=particle.online,
         )
         return fit.replace(model=model)
+
+
+def _summaries(training: TrainingData, fit: Any) -> list[str]:
+    """That of the one fit, or of each series' own."""
+    members = enumerate(training.data.recipe.members)
+    each = [f"== {name} ==\n{training.summary(fit[at], at)}" for at, name in members]
+    return each if training.data.recipe.each else [training.summary(fit)]
 
 
 def _members(model: Any) -> list[Any]:

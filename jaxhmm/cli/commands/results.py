@@ -29,8 +29,18 @@ class Answer(NamedTuple):
     extras: Mapping[str, np.ndarray] = {}  # further columns of the table
 
 
-def extras_of(posterior: Any) -> dict[str, np.ndarray]:
-    """The columns that some models have: a band for each probability, or the novelty."""
+def state_columns(model: Any) -> list[str]:
+    """Two for each entry of a switching linear system's state: its mean, and its sd."""
+    names = getattr(model, "latent_names", ())
+    return [f"{kind}_{name}" for name in names for kind in ("state", "state_sd")]
+
+
+def extras_of(posterior: Any, model: Any) -> dict[str, np.ndarray]:
+    """The columns that some models have: a band for each probability, the novelty, or the state."""
+    if columns := state_columns(model):
+        variances = np.diagonal(np.asarray(posterior.latent_cov), axis1=1, axis2=2)
+        both = np.stack([posterior.latent, np.sqrt(variances.clip(0))], -1)
+        return {name: both[:, at // 2, at % 2] for at, name in enumerate(columns)}
     found = {name: np.asarray(own) for name, own in posterior.extras.items() if name in EXTRAS}
     bands = {
         f"{end}_{regime}": found[end][:, regime]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
-from jaxhmm.cli.commands.results import Answer, extras_of
+from jaxhmm.cli.commands.results import Answer, extras_of, state_columns
 from jaxhmm.cli.dataset.data import FileData, FileSeries
 from jaxhmm.cli.dataset.overlap import Novelty, SeenRows
 from jaxhmm.cli.dataset.saved import SavedModel, key_from, side_inputs
@@ -50,7 +50,8 @@ class RunningFilter:
     def blank_extras(self) -> list[pl.Series]:
         """The further columns of a table with no rows, whose header must suit any that follow."""
         tracked = any(hasattr(own.state, "novelty") for own in self.earlier.values())
-        return [pl.Series("novelty", dtype=pl.Float64)] * tracked
+        names = state_columns(self.saved.model) + ["novelty"] * tracked
+        return [pl.Series(name, dtype=pl.Float64) for name in names]
 
     def advance(
         self, data: FileData, *, streamed: bool = False
@@ -96,9 +97,8 @@ class RunningFilter:
             start = {"key": key} if state is None else {"state": state}
             posterior = model.filter(values, **start, **side_inputs(series))
         bookmark = Bookmark(posterior.state, past, before.seen if before else SeenRows(), data.axis)
-        return Answer(
-            series, values, np.asarray(posterior.probs), None, extras_of(posterior)
-        ), bookmark
+        extras = extras_of(posterior, model)
+        return Answer(series, values, np.asarray(posterior.probs), None, extras), bookmark
 
     def _count_seen(self, series: FileSeries, data: FileData, streamed: bool) -> int:
         """How many of the first rows an earlier run has filtered."""

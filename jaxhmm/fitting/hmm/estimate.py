@@ -42,7 +42,6 @@ def specialised(job: Job, options: FitOptions, model: HMM) -> Job:
     given = job.given._replace(resolution=found.resolution, comparable=found.comparable)
     return job._replace(given=given, repeats=found).changed(
         problem=HMMProblem,
-        hint=model.plan()[0].hint,
         states=one.chain.graph().states * regimes**one.emission.memory,
         n_draws=initialise.draws_needed(regimes),
         sort_by=(options.sort_by or "either") if sortable else None,

@@ -1,5 +1,6 @@
 """Many starts, a few at a time. Between rounds of steps, those that cannot win make way."""
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.backend import xla
-from jaxhmm.backend.numerics import select
+from jaxhmm.backend.numerics import if_any, select
 from jaxhmm.fitting.problem import THIN, UNDEFINED, Iterate, Problem
 from jaxhmm.fitting.search import optimiser
 from jaxhmm.fitting.search.optimiser import CONVERGED, IDLE, STARTING, Run
 
 ROUND = 8  # steps
+ROUNDS_A_METRIC = 5
 # A run is dropped if this many times its gain in the second half of a round would not be enough.
 OUTLOOK = 8
 SAME_MAXIMUM = 10  # slow gains
@@ -53,6 +55,7 @@ class Multistart(NamedTuple):
     baseline: Iterate  # its value is NaN until that run begins
     marked: Float[Array, " marks"]  # the highest score of a finished run that had each mark
     done: Bool[Array, ""]
+    metric: Any  # the problem's, if it has one, with the rounds that it is yet to serve
 
     @classmethod
     def of(
@@ -74,6 +77,7 @@ class Multistart(NamedTuple):
             baseline=run.best._replace(value=lowest * jnp.nan),
             marked=_repeated(lowest, problem.n_marks),
             done=no,
+            metric=(metric := problem.blank_metric()) and (metric, zero),
         )
 
     @property
@@ -100,11 +104,14 @@ def advance(
     def one_step(carry: tuple[Array, Multistart]) -> tuple[Array, Multistart]:
         count, search = carry
         midway = jnp.where(count <= ROUND // 2, search.runs.best.value, search.midway)
-        runs = _each(functools.partial(optimiser.step, problem), search.runs)
+        own = copy.copy(problem)
+        own.metric = search.metric and search.metric[0]
+        runs = _each(functools.partial(optimiser.step, own), search.runs)
         return count + 1, search._replace(runs=runs, midway=midway)
 
     def one_round(carry: tuple[Array, Multistart]) -> tuple[Array, Multistart]:
         search = _refilled(problem, *_reviewed(problem, carry[1]), budget, draws)
+        search = search if search.metric is None else _with_metric(problem, search)
         search = jax.lax.while_loop(
             lambda c: (c[0] < ROUND) & c[1].runs.is_going.any(), one_step, (jnp.int32(0), search)
         )[1]
@@ -112,6 +119,16 @@ def advance(
 
     going = lambda carry: (carry[0] < rounds) & ~carry[1].done  # noqa: E731
     return jax.lax.while_loop(going, one_round, (jnp.int32(0), search))[1]
+
+
+def _with_metric(problem: Problem, search: Multistart) -> Multistart:
+    """With a new metric if the last has served its time, from the highest run that is going."""
+    runs, (metric, left) = search.runs, search.metric
+    values = jnp.fmax(runs.best.value, jnp.finfo(runs.best.value.dtype).min)
+    point = runs.best.point[jnp.where(runs.is_going, values, -jnp.inf).argmax()]
+    due = (left == 0) & runs.is_going.any()
+    metric = select(due, if_any(due, lambda: problem.metric_at(point), lambda: metric), metric)
+    return search._replace(metric=(metric, jnp.maximum(left + due * ROUNDS_A_METRIC - 1, 0)))
 
 
 def _reviewed(problem: Problem, search: Multistart) -> tuple[Multistart, Array]:

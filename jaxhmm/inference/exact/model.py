@@ -90,6 +90,9 @@ class HMM(Generative):
         # A chain forgets if some power of it has no zeros.
         return "sparse" if reachable(transition != 0).all() else "never"
 
+    def lasting_hint(self) -> Any:
+        return self.plan()[0].hint
+
     def engine(self, hint: Mixing) -> ExactEngine:
         return ExactEngine(self.chain, self.emission, hint)
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.backend.numerics import select, total, zero_where
+from jaxhmm.backend import lanewise
+from jaxhmm.backend.numerics import UNROLLED, larger, log_sum_exp, select, total, zero_where
 from jaxhmm.chains.graphs import Graph, log_add
 from jaxhmm.inference.kalman import gaussians, lanes
 from jaxhmm.inference.kalman.gaussians import Gaussians, Update
@@ -32,11 +33,11 @@ class Inputs(NamedTuple):
     """Of one row."""
 
     equations: Equations
-    log_transitions: Array
-    log_first: Array  # flows that add up to the distribution of row 0's hidden state
-    y: Array
-    allowed: Array | None  # the regimes that its label leaves
-    is_real: Array  # and not padding
+    log_transitions: Any
+    log_first: Any  # flows that add up to the distribution of row 0's hidden state
+    y: Any
+    allowed: Any  # the regimes that its label leaves, if it has labels
+    is_real: Any  # and not padding
 
 
 class Series(NamedTuple):
@@ -89,7 +90,7 @@ class Collapsing:
             allowed = allowed if self.method == "kim" else lanes.by_state(graph, allowed)
             evidence = jnp.where(allowed, evidence, -np.inf)
         # Or an outlier's density would round the chain's part away.
-        peak = _reduced(jnp.where(logs > -np.inf, evidence, -np.inf), jnp.maximum)
+        peak = _reduced(jnp.where(logs > -np.inf, evidence, -np.inf), larger)
         peak = jax.lax.stop_gradient(jnp.where(peak == -np.inf, 0, peak))
         is_blank, logs = _reduced(evidence == 0, jnp.logical_and), logs + (evidence - peak)
         if self.method == "kim":
@@ -115,17 +116,21 @@ class Collapsing:
                 return after, (step.log_predictive, after if keep else None)
 
             first = lanes.widened(advance, first, series.by_row)
-            last, found = jax.lax.scan(advance, first, series.by_row)
+            last, found = jax.lax.scan(
+                jax.checkpoint(advance, prevent_cse=False), first, series.by_row
+            )
             return last, *found
 
-        return lanes.in_lanes(run, run)((first, series))
+        # Larger ones take products and sums that are calls.
+        is_small = len(first.state.mean) <= lanes.WRITTEN_OUT and self.graph.states <= UNROLLED
+        return lanewise.call(run, (first, series), repr((self, keep)), is_small)
 
 
 def _reduced(values: Array, combine: Any) -> Array:
     for axis in (OLD, NEW):
-        values = jnp.expand_dims(total(values, combine, axis, np.inf), axis)
+        values = jnp.expand_dims(total(values, combine, axis), axis)
     return values
 
 
 def _log_total(logs: Array) -> Array:
-    return log_add(list(logs))[None]
+    return (log_add(list(logs)) if len(logs) <= UNROLLED else log_sum_exp(logs))[None]

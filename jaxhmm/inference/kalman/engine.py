@@ -1,4 +1,4 @@
-"""The engine of `SwitchingKalman`: it lays a series out for the filters, and reads their results."""
+"""The engine of `SwitchingKalman`: it lays a series out for the filters, and reads the results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ from jaxhmm.backend.numerics import (
     total,
 )
 from jaxhmm.chains.base import Chain
-from jaxhmm.core.distributions import Ask
+from jaxhmm.core.distributions import Ask, Asking
 from jaxhmm.core.engine import FORECAST_PATHS, ROW_DRAWS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
 from jaxhmm.inference.kalman import ahead, gaussians, lanes, smoothing, start
@@ -70,9 +70,10 @@ class KalmanEngine(Engine):
         else:
             logs = self.chain.log_initial(None)
         probs = graph.to_regimes(jnp.exp(logs), total)
-        *arrays, is_flat = start.first_state(self._typical(), probs, self._is_narrow)
-        each = (jnp.broadcast_to(array, (graph.states, *array.shape)) for array in arrays)
-        return KalmanBelief(logs, jnp.zeros((), bool), *each, is_flat)
+        first = start.first_state(self._typical(), probs, self._is_narrow)._asdict()
+        for name in ("mean", "cov", "wide"):
+            first[name] = jnp.broadcast_to(first[name], (graph.states, *first[name].shape))
+        return KalmanBelief(logs, jnp.zeros((), bool), **first)
 
     def noise(self) -> Array:
         variances = start.noise_variances(self._typical().equations()).max(0)
@@ -113,7 +114,8 @@ class KalmanEngine(Engine):
     def _series(self, belief: KalmanBelief, rows: Rows, length: Length | int) -> Series:
         graph, (common, by_row) = self.collapsing.graph, self._equations(rows)
         logs, y, allowed = self._log_transitions(rows, belief.started), rows.y, None
-        fixed, varying = logs, None
+        fixed: Array | None = logs
+        varying = None
         if rows.covariates is not None:
             fixed, varying = None, jnp.moveaxis(logs, -1, 0)[..., None]
         sources = graph.merge(jnp.ones((graph.states, graph.regimes), y.dtype), total, 0.0)
@@ -149,7 +151,7 @@ class KalmanEngine(Engine):
             state = Gaussians(by_old(belief.mean), by_old(cov))
         else:
             wide = belief.wide[:1] if self._shares_wide else belief.wide
-            state = Gaussians(*map(by_old, (belief.mean, belief.cov, wide)), is_flat)
+            state = Gaussians(by_old(belief.mean), by_old(belief.cov), by_old(wide), is_flat)
         return Filtered(by_old(belief.log_probs), state, started)
 
     @property
@@ -195,9 +197,8 @@ class KalmanEngine(Engine):
     def step(self, belief: KalmanBelief, row: Rows) -> tuple[KalmanBelief, Estimate]:
         series = self._series(belief, jax.tree.map(lambda array: array[None], row), 1)
         after, term, *_ = self.collapsing.step(self._filtered(belief), _first_row(series))
-        return self._belief(after, belief), self._estimate(
-            jnp.exp(after.log_probs), after.state, term
-        )
+        estimate = self._estimate(jnp.exp(after.log_probs), after.state, term)
+        return self._belief(after, belief), estimate
 
     def filter(self, belief: KalmanBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
         series = self._series(belief, rows, length)
@@ -221,9 +222,8 @@ class KalmanEngine(Engine):
         return last, terms, jax.tree.map(shifted, first, each)
 
     def smooth(self, belief: KalmanBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
-        last, terms, befores = self._before_each(
-            belief, series := self._series(belief, rows, length)
-        )
+        series = self._series(belief, rows, length)
+        last, terms, befores = self._before_each(belief, series)
         scale = self._wide_scale(belief.is_flat)
         probs, states = smoothing.smoothed(self.collapsing, befores, last, series, scale)
         probs /= probs.sum(1, keepdims=True)
@@ -244,7 +244,7 @@ class KalmanEngine(Engine):
         probs = weights.sum(0)[:, 0]
         if self.collapsing.method == "imm":
             probs = self.collapsing.graph.to_regimes(weights[:, 0, 0], total)
-        return probs, RowMixture(*map(by_part, (weights, mean, cov)), key, count)
+        return probs, RowMixture(by_part(weights), by_part(mean), by_part(cov), key, count)
 
     def _each_row(
         self, belief: KalmanBelief, rows: Rows, length: Any, key: Array, ask: Ask, count: int
@@ -269,8 +269,9 @@ class KalmanEngine(Engine):
 
     def moments(self, belief: KalmanBelief, future: Rows, key: Array) -> tuple[Array, Any, Any]:
         # With no values to weigh them by, a merge keeps the first two moments exactly.
-        estimate, found = self.one_step(belief, future, len(future.y), key, RowMixture.moments)  # type: ignore[arg-type]
-        return estimate.probs, *found
+        ask = Asking("moments")
+        estimate, found = self._each_row(belief, future, len(future.y), key, ask, ROW_DRAWS)
+        return estimate.probs, found[0], found[1]
 
     def summed_moments(self, belief: KalmanBelief, future: Rows, key: Array) -> tuple[Array, Array]:
         engine, belief = self._summing(belief)
@@ -283,9 +284,8 @@ class KalmanEngine(Engine):
         belief = belief.replace(mean=jnp.pad(belief.mean, ((0, 0), more)), cov=cov, wide=wide)
         assumptions = self.collapsing.assumptions._replace(diagonal=True, noisy=False)
         collapsing = Collapsing(self.collapsing.graph, self.collapsing.method, assumptions)
-        return KalmanEngine(
-            self.chain, ahead.RunningSums(self.system), collapsing, self.n_exog
-        ), belief
+        system = ahead.RunningSums(self.system)
+        return KalmanEngine(self.chain, system, collapsing, self.n_exog), belief
 
     def ahead(self, belief: KalmanBelief, future: Rows, key: Array, ask: Ask) -> Any:
         is_normal = self.collapsing.graph.states == 1
@@ -310,9 +310,8 @@ class KalmanEngine(Engine):
         graph, keys = self.collapsing.graph, jax.random.split(key, 3)
         wide = matmul(belief.wide, belief.wide.mT)
         # A new series starts at its mean, as far as its start is flat.
-        cov = belief.cov + wide * self._wide_scale(belief.is_flat) * (
-            belief.started | ~belief.is_flat
-        )
+        is_drawn = belief.started | ~belief.is_flat
+        cov = belief.cov + wide * self._wide_scale(belief.is_flat) * is_drawn
         logs = jnp.where(belief.started, belief.log_probs, self._log_first(belief, future))
         states, latent = ahead.drawn(keys[0], count, jnp.exp(logs), belief.mean, cov)
         into = jnp.moveaxis(self._log_transitions(future, belief.started), -1, 0)

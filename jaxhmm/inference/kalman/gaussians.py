@@ -5,13 +5,14 @@ A row's channels are taken one at a time, so nothing is inverted and a missing o
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxhmm.backend import xla
 from jaxhmm.backend.numerics import larger, safe_log, total
 from jaxhmm.chains.graphs import Graph
 from jaxhmm.inference.kalman import lanes
@@ -31,7 +32,7 @@ class Gaussians(NamedTuple):
     mean: Array
     cov: Array
     wide: Array | None = None
-    is_flat: Array | None = None
+    is_flat: Any = None  # given with `wide`
 
 
 class Channels(NamedTuple):
@@ -65,7 +66,7 @@ class Update(NamedTuple):
 
 def predicted(state: Gaussians, row: Equations) -> Gaussians:
     # A part that is not symmetric would only grow.
-    moved = product(row.dynamics, (state.cov + transposed(state.cov)) / 2)
+    moved = xla.settled(product(row.dynamics, (state.cov + transposed(state.cov)) / 2))
     return state._replace(
         mean=row.state_intercept + applied(row.dynamics, state.mean),
         cov=row.state_cov + product(moved, transposed(row.dynamics)),
@@ -100,6 +101,7 @@ def updated(
     state: Gaussians, channels: Channels, assumptions: Assumptions
 ) -> tuple[Gaussians, Array, Update]:
     """The states given a row, its log density under each, and each value's part in that."""
+    state = xla.settled(state)
     variances = None if assumptions.noisy else lanes.diagonal(state.cov)
     absorb, none = partial(_absorb, variances), jnp.zeros((1, 1, 1), state.mean.dtype)
     (state, log_density), updates = lanes.in_turn(absorb, (state, none), channels)
@@ -111,7 +113,7 @@ def _absorb(
 ) -> tuple[tuple[Gaussians, Array], Update]:
     """`variances` are the state's before the row, if a channel may lack noise of its own."""
     (state, log_density), (loading, noise, value, seen) = carry, channel
-    covariance = dot(loading, state.cov)
+    covariance = xla.settled(dot(loading, state.cov))
     explained = dot(loading, covariance)
     variance, error = (
         jnp.where(explained < 0, 0, explained) + noise,
@@ -141,6 +143,7 @@ def _absorb(
         scored = counts & ~total(total(is_flat, jnp.logical_or, OLD), jnp.logical_or, NEW)
         contradicts = None if contradicts is None else contradicts & ~reaches
         state = state._replace(wide=wide)
+    gain = xla.settled(gain)
     cov = state.cov - outer(gain, covariance)
     if reduction is not None or cov.dtype == np.float32:
         # Joseph's form, which holds for any gain, and does not cancel if the noise is small.
@@ -149,7 +152,7 @@ def _absorb(
         cov += jnp.where(state.is_flat, 0, outer(reduction.leftover, reduction.leftover))
     term = jnp.where(scored, (error**2 * precision + jnp.log(math.tau * whole)) / 2, 0)
     term = term if contradicts is None else jnp.where(contradicts, jnp.inf, term)
-    state = state._replace(mean=state.mean + gain * error, cov=cov)
+    state = state._replace(mean=state.mean + gain * error, cov=xla.settled(cov))
     return (state, log_density - term), Update(loading, error, precision, gain, reduction)
 
 

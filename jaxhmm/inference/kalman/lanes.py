@@ -48,7 +48,7 @@ def outer(left: Array, right: Array) -> Array:
 
 
 def diagonal(matrix: Array) -> Array:
-    return total(jnp.where(identity(len(matrix)), matrix, 0), unrolled=WRITTEN_OUT)
+    return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
 
 
 def identity(size: int) -> np.ndarray:
@@ -79,45 +79,12 @@ def by_state(graph: Graph, values: Array) -> Array:
     return values if values.shape[OLD] == 1 else jnp.repeat(values, graph.width, OLD)
 
 
-def in_lanes(function: Callable[[Any], Any], plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`function` of arrays that end in an axis of lanes, into which `vmap` folds its own.
-
-    Derivatives are those of `plain`, which must give the same.
-    """
-
-    @jax.custom_batching.custom_vmap
-    def folding(given: Any) -> Any:
-        return function(given)
-
-    @folding.def_vmap
-    def _(size: int, batched: list, given: Any) -> tuple[Any, Any]:
-        inner = max(leaf.shape[-1] for leaf in jax.tree.leaves(given))
-
-        def folded(leaf: Array, is_mapped: bool) -> Array:
-            if not is_mapped and leaf.shape[-1] == 1:
-                return leaf
-            leaf = jnp.moveaxis(leaf, 0, -2) if is_mapped else leaf[..., None, :]
-            own = leaf.shape[:-2]
-            return jnp.broadcast_to(leaf, (*own, size, inner)).reshape(*own, size * inner)
-
-        def unfolded(leaf: Array) -> Array:
-            leaf = jnp.broadcast_to(leaf, (*leaf.shape[:-1], size * inner))
-            return jnp.moveaxis(leaf.reshape(*leaf.shape[:-1], size, inner), -2, 0)
-
-        found = jax.tree.map(unfolded, folding(jax.tree.map(folded, given, batched[0])))
-        return found, jax.tree.map(lambda _: True, found)
-
-    run = jax.custom_jvp(folding)
-    run.defjvp(partial(jax.jvp, plain))
-    return run
-
-
 def in_turn(
     step: Callable[[Any, Any], tuple], carry: Any, items: Any, reverse: bool = False
 ) -> Any:
-    """`lax.scan` over channels. A few are written out, so each array keeps its smallest shape."""
+    """`lax.scan` over channels. Small work is written out, so each array keeps its least shape."""
     count = len(jax.tree.leaves(items)[0])
-    if count > WRITTEN_OUT:
+    if max(count, *map(len, jax.tree.leaves(carry))) > WRITTEN_OUT and count > 1:
         return jax.lax.scan(step, widened(step, carry, items), items, reverse=reverse)
     found = {}
     for place in range(count)[:: -1 if reverse else 1]:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxhmm.backend import platform
+from jaxhmm.backend.numerics import float_dtype, is_traced
 from jaxhmm.chains.base import Chain
 from jaxhmm.core.compiled import Sizes
 from jaxhmm.core.model import Generative
@@ -61,7 +63,7 @@ class SwitchingKalman(Generative):
                 raise ValueError(
                     f"The chain has {graph.regimes} regimes, but `{name}` has {value.shape[0]}."
                 )
-        steps = graph.states * (graph.regimes if self.method == "kim" else 1)
+        steps = self._n_steps
         needed = 8 * MATRICES_A_STEP * steps * max(row.latent_dim, row.n_channels) ** 2
         if needed > platform.device_memory():
             raise ValueError(
@@ -82,14 +84,39 @@ class SwitchingKalman(Generative):
             system = jax.tree.map(lambda leaf: leaf[0] if hasattr(leaf, "shape") else leaf, system)
         return shapes_of(system, self.plan()[0].sizes.exog).latent_dim
 
+    @property
+    def latent_names(self) -> list[str]:
+        """Those of the state's first entries, such as `"factor"`; or else numbers for all."""
+        found = self.system.latent_names(self.names)
+        return found or [str(place) for place in range(self.latent_dim)]
+
+    @property
+    def _n_steps(self) -> int:
+        """The Kalman steps of one row."""
+        graph = self.chain.graph()
+        return graph.states * (graph.regimes if self.method == "kim" else 1)
+
     def sizes(self) -> Sizes:
-        n_exog = self.system.n_exog
-        widths = shapes_of(self.system, n_exog).n_channels, n_exog, self.chain.n_covariates
-        return Sizes(self.chain.n_regimes, *widths, small_steps=True)
+        row = shapes_of(self.system, n_exog := self.system.n_exog)
+        widths = row.n_channels, n_exog, self.chain.n_covariates
+        numbers = self._n_steps * row.latent_dim * (row.latent_dim + row.n_channels)
+        return Sizes(self.chain.n_regimes, *widths, small_steps=True, step_numbers=numbers)
 
     def hint(self) -> Assumptions:
-        return self.system.assumptions()
+        if (found := self.system.assumptions()) or self.batch_shape or is_traced(self.system):
+            return found or Assumptions()
+        row = self.system.linear(np.ones(n_exog := self.system.n_exog, float_dtype()))
+        found = row.observed_assumptions()
+        # Regressors may change the noise from row to row, but not the start.
+        return Assumptions(narrow_start=found.narrow_start) if n_exog else found
+
+    def lasting_hint(self) -> Assumptions:
+        # A fit that starts stationary stays so: beyond that, its likelihood is undefined.
+        found, narrow = self.system.assumptions(), self.plan()[0].hint.narrow_start  # type: ignore[attr-defined]
+        return found or Assumptions(narrow_start=narrow or None)
 
     def engine(self, hint: Assumptions) -> KalmanEngine:
+        if shapes_of(self.system, n_exog := self.system.n_exog).cov is None:
+            hint = hint._replace(diagonal=True)
         collapsing = Collapsing(self.chain.graph(), self.method, hint)
-        return KalmanEngine(self.chain, self.system, collapsing, self.system.n_exog)
+        return KalmanEngine(self.chain, self.system, collapsing, n_exog)

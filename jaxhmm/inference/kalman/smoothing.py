@@ -6,7 +6,7 @@ weighs each part by how well it foresaw those rows, as expectation correction do
 Kim's (1994) smoother leaves that out.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +97,7 @@ def _revised(state: Gaussians, later: Later) -> Gaussians:
     return Gaussians(state.mean + applied(reach, later.gradient), state.cov + change)
 
 
-def _blocks(first: Array, second: Array) -> Array:
+def _blocks(first: Any, second: Any) -> Array:
     """Two square matrices along the diagonal of one."""
     return _joined(_joined(first, 0 * first, axis=1), _joined(0 * second, second, axis=1))
 
@@ -146,7 +146,7 @@ def _before_merge(graph: Graph, later: Later, step: Step) -> tuple[Later, Array 
     log_weights = dot(later.gradient[:size] + moved[:size], offset) - log_determinant
     log_weights = (log_weights + dot(moved[:size], applied(damped, moved[:size]))) / 2
     picks = lanes.identity(len(moved))[:size].astype(moved.dtype)
-    change = Change(product(columns, damped), picks)
+    change = Change(product(columns, damped), jnp.asarray(picks))
     gradient, _, scatter = later._replace(gradient=moved).mapped(change)
     own = Later(gradient, change(later.curvature), scatter)
     # Rows that would pin a part down exactly give no density; such parts keep Kim's weights.

@@ -17,7 +17,7 @@ from jaxhmm.inference.particle.maps import Map
 from jaxhmm.inference.particle.online import OnlineFilter
 from jaxhmm.inference.particle.proposal import Line
 from jaxhmm.inference.particle.regression import Student
-from jaxhmm.inference.particle.system import GAUSSIAN_DOF, System
+from jaxhmm.inference.particle.system import GAUSSIAN_DOF, SwitchingMaps
 from jaxhmm.inputs.series import Rows
 
 ORACLE_PARTICLES = 200  # for each class
@@ -55,7 +55,7 @@ def system_of(classes, dynamics, observation, line, centre, scale):
     process = ClassProcess(jnp.ones(classes), ordinal=True)
     channels = Channels(centre, scale, jnp.full_like(scale, 1e6), jnp.zeros_like(scale))
     rotation = jnp.tile(jnp.eye(2), (classes, 1, 1))
-    return System(process, dynamics, rotation, observation, line, channels)
+    return SwitchingMaps(process, dynamics, rotation, observation, line, channels)
 
 
 def run(engine, key, y):

@@ -1,1 +1,1 @@
-"""The three engines. Nothing here fits a model."""
+"""The engines. Nothing here fits a model."""

@@ -1,6 +1,7 @@
 """`System`, and the linear one that every other gives for a row."""
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -93,7 +94,18 @@ class System(Block):
 
 def shapes_of(system: System, n_exog: int) -> "LinearSystem":
     """A row's equations with no values. The system may have none either."""
-    found = eqx.filter_eval_shape(lambda own: own.linear(jnp.ones(n_exog, float_dtype())), system)
+    leaves, structure = jax.tree.flatten(system)
+    blank = (
+        jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf
+        for leaf in leaves
+    )
+    return _shapes_of(structure, tuple(blank), jax.ShapeDtypeStruct((n_exog,), float_dtype()))
+
+
+@functools.lru_cache(maxsize=256)  # or each new model would be traced again
+def _shapes_of(structure: Any, leaves: tuple, exog: jax.ShapeDtypeStruct) -> "LinearSystem":
+    system = jax.tree.unflatten(structure, leaves)
+    found = eqx.filter_eval_shape(type(system).linear, system, exog)
     if not isinstance(found, LinearSystem):
         kind = type(found).__name__
         raise ValueError(f"{type(system).__name__}.linear must return a LinearSystem, not {kind}.")

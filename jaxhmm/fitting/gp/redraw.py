@@ -13,7 +13,7 @@ from jaxhmm.inference.particle.maps import GaussianProcesses, solve
 from jaxhmm.inference.particle.model import SwitchingGP
 from jaxhmm.inference.particle.online import OnlineFilter
 from jaxhmm.inference.particle.proposal import Proposal
-from jaxhmm.inference.particle.system import System, bounded, log_evidence, standard_if
+from jaxhmm.inference.particle.system import SwitchingMaps, bounded, log_evidence, standard_if
 from jaxhmm.inputs.series import Rows
 
 PARTICLES = 8
@@ -24,7 +24,7 @@ States = Float[Array, "latent rows"]
 
 
 def _draw_chunk(
-    system: System, uniform: Array, before: Array, rows: JoinedRows
+    system: SwitchingMaps, uniform: Array, before: Array, rows: JoinedRows
 ) -> tuple[Array, Array]:
     """Filter one chunk, whose arrays have rows first, and draw one path backwards."""
 
@@ -59,7 +59,7 @@ def _draw_chunk(
 
 
 def in_chunks(
-    system: System, key: PRNGKeyArray, table: JoinedRows, old: States
+    system: SwitchingMaps, key: PRNGKeyArray, table: JoinedRows, old: States
 ) -> tuple[States, Array]:
     """Redraw chunks side by side, each from the old state before it. Also return log p(y)."""
     shift, uniform = uniforms(key, (), (old.shape[1] // CHUNK, CHUNK, 2 + len(old), PARTICLES))

@@ -93,7 +93,7 @@ def fit_kalman(
     lags = check_count("order", 2 * (structure == "trend") if order is None else order, least=0)
     size = check_count("latent_dim", max(2, min(channels, 4)) if latent_dim is None else latent_dim)
     errors = check_count("error_order", error_order, least=0), _numbers(quarterly, data)
-    begin: dict[str, Callable[[list[Rows]], starts.Start]] = {
+    begin: dict[str, Callable[[list[Rows]], starts.FirstModel]] = {
         "free": lambda own: starts.free(own, regimes, size, options.key),
         "factor": lambda own: starts.factor(own, regimes, lags, *errors),
         "trend": lambda own: starts.trend(own, regimes, lags),
@@ -142,7 +142,7 @@ def _each_series(data: Data) -> Iterator[Rows]:
             yield jax.tree.map(lambda array, index=index: array[index], part)
 
 
-def _model(start: starts.Start, rows: Rows, method: Method) -> SwitchingKalman:
+def _model(start: starts.FirstModel, rows: Rows, method: Method) -> SwitchingKalman:
     if rows.covariates is None:
         return SwitchingKalman(MarkovChain(start.transition), start.system, method)
     effects = np.zeros((*start.transition.shape, rows.covariates.shape[-1]))

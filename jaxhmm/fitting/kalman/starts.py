@@ -20,7 +20,7 @@ STACKED = 3  # times the fewest rows that could show the whole state
 RIDGE = 1e-6
 
 
-class Start(NamedTuple):
+class FirstModel(NamedTuple):
     system: System
     transition: np.ndarray
 
@@ -49,7 +49,7 @@ def _units(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def factor(
     series: list[Rows], regimes: int, order: int, error_order: int, quarterly: tuple[int, ...]
-) -> Start:
+) -> FirstModel:
     """From the first principal component."""
     mean, scale = _units(y := _joined(series))
     standard, seen = np.nan_to_num((y - mean) / scale), (~np.isnan(y)).astype(float)
@@ -67,18 +67,18 @@ def factor(
         error_ar=np.zeros((len(mean), error_order)) if error_order else None,
         quarterly=quarterly,
     )
-    return Start(system, transition)
+    return FirstModel(system, transition)
 
 
-def trend(series: list[Rows], regimes: int, order: int) -> Start:
+def trend(series: list[Rows], regimes: int, order: int) -> FirstModel:
     """From the differences, with a cycle that is nearly a random walk."""
     mean, scale = _units(np.concatenate([np.diff(rows.y[:, 0].astype(float)) for rows in series]))
     growth, transition = _business_cycle(regimes)
     ar = 0.9 * np.eye(order)[0] if order else None
-    return Start(TrendAndCycle(mean + 0.8 * scale * growth, 0.8 * scale, ar), transition)
+    return FirstModel(TrendAndCycle(mean + 0.8 * scale * growth, 0.8 * scale, ar), transition)
 
 
-def regression(series: list[Rows], regimes: int) -> Start:
+def regression(series: list[Rows], regimes: int) -> FirstModel:
     """From least squares, with coefficients that add a little to each row's noise."""
     y = _joined(series)[:, 0]
     exog = np.zeros((len(y), 0)) if series[0].exog is None else _joined(series, "exog")
@@ -92,10 +92,12 @@ def regression(series: list[Rows], regimes: int) -> Start:
     sizes = np.sqrt(np.mean(exog**2, 0))
     steps = 0.1 * noise / np.sqrt(len(sizes)) / np.where(sizes > 0, sizes, 1)
     sd = noise * (np.geomspace(0.5, 1.3, regimes) if regimes > 1 else np.ones(1))
-    return Start(DriftingRegression(sd, steps, lacks_constant), _transition(np.full(regimes, 0.95)))
+    return FirstModel(
+        DriftingRegression(sd, steps, lacks_constant), _transition(np.full(regimes, 0.95))
+    )
 
 
-def free(series: list[Rows], regimes: int, size: int, key: Any) -> Start:
+def free(series: list[Rows], regimes: int, size: int, key: Any) -> FirstModel:
     """The state from the directions that predict, and the regimes from an autoregressive HMM."""
     mean, scale = _units(_joined(series))
     each = [_filled((rows.y - mean) / scale) for rows in series]
@@ -117,7 +119,7 @@ def free(series: list[Rows], regimes: int, size: int, key: Any) -> Start:
     unexplained += 0.2 * np.diag(loading @ noise.mean(0) @ loading.T) + RIDGE
     dynamics, shift = np.array(slopes)[:, :-1].swapaxes(1, 2), np.array(slopes)[:, -1]
     seen = scale[:, None] * loading, mean, scale * np.sqrt(unexplained)
-    return Start(FreeDynamics(dynamics, shift, noise, *seen), transition)
+    return FirstModel(FreeDynamics(dynamics, shift, noise, *seen), transition)
 
 
 def _filled(y: np.ndarray) -> np.ndarray:

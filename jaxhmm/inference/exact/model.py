@@ -1,5 +1,6 @@
 """A Markov-switching model: any chain with any emission."""
 
+from collections.abc import Hashable
 from typing import Any, TypedDict, Unpack, overload
 
 import equinox as eqx
@@ -90,7 +91,7 @@ class HMM(Generative):
         # A chain forgets if some power of it has no zeros.
         return "sparse" if reachable(transition != 0).all() else "never"
 
-    def lasting_hint(self) -> Any:
+    def lasting_hint(self) -> Hashable:
         return self.plan()[0].hint
 
     def engine(self, hint: Mixing) -> ExactEngine:

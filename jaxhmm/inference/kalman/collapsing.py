@@ -21,7 +21,7 @@ from jaxhmm.systems.base import Assumptions, Equations
 Method = Literal["kim", "imm"]
 
 
-class Filtered(NamedTuple):
+class Collapsed(NamedTuple):
     """After a row: each hidden state's probability, and its Gaussian."""
 
     log_probs: Array
@@ -29,7 +29,7 @@ class Filtered(NamedTuple):
     started: Array
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """Of one row."""
 
     equations: Equations
@@ -41,19 +41,19 @@ class Inputs(NamedTuple):
 
 
 class Series(NamedTuple):
-    """The `Inputs` of all rows. Each array is in one of the two, and `None` in the other."""
+    """The `StepInputs` of all rows. Each array is in one of the two, and `None` in the other."""
 
-    common: Inputs
-    by_row: Inputs
+    common: StepInputs
+    by_row: StepInputs
 
-    def row(self, own: Inputs) -> Inputs:
+    def row(self, own: StepInputs) -> StepInputs:
         return eqx.combine(own, self.common)
 
 
 class Step(NamedTuple):
     """All that a step worked out."""
 
-    after: Filtered
+    after: Collapsed
     log_predictive: Array
     equations: Equations  # of each Kalman step
     updates: Update
@@ -69,10 +69,10 @@ class Collapsing:
     method: Method
     assumptions: Assumptions
 
-    def _log_flows(self, before: Filtered, row: Inputs) -> Array:
+    def _log_flows(self, before: Collapsed, row: StepInputs) -> Array:
         return jnp.where(before.started, before.log_probs + row.log_transitions, row.log_first)
 
-    def sources(self, before: Filtered, row: Inputs) -> tuple[Array, Gaussians, Equations]:
+    def sources(self, before: Collapsed, row: StepInputs) -> tuple[Array, Gaussians, Equations]:
         """The weight, the start and the equations of each Kalman step."""
         log_flows, graph = self._log_flows(before, row), self.graph
         if self.method == "kim":
@@ -81,7 +81,7 @@ class Collapsing:
         equations = jax.tree.map(partial(lanes.by_state, graph), row.equations)
         return log_probs, gaussians.merged(graph, shares, before.state), equations
 
-    def step(self, before: Filtered, row: Inputs) -> Step:
+    def step(self, before: Collapsed, row: StepInputs) -> Step:
         graph, (logs, source, equations) = self.graph, self.sources(before, row)
         channels = gaussians.independent(equations, row.y, self.assumptions.diagonal)
         state = gaussians.predicted(source, equations)
@@ -101,16 +101,16 @@ class Collapsing:
         else:
             merge = self._log_flows(before, row), before.state, source
         norm = _log_total(logs)
-        after = Filtered(logs - norm, state, jnp.ones_like(before.started))
+        after = Collapsed(logs - norm, state, jnp.ones_like(before.started))
         return Step(after, zero_where(is_blank, norm + peak), equations, updates, *merge)
 
-    def run(self, first: Filtered, series: Series, keep: bool) -> tuple[Filtered, Array, Any]:
+    def run(self, first: Collapsed, series: Series, keep: bool) -> tuple[Collapsed, Array, Any]:
         """The last row's result, each row's log density and, with `keep`, each row's result."""
 
-        def run(given: tuple[Filtered, Series]) -> Any:
+        def run(given: tuple[Collapsed, Series]) -> Any:
             first, series = given
 
-            def advance(before: Filtered, own: Inputs) -> tuple[Filtered, tuple]:
+            def advance(before: Collapsed, own: StepInputs) -> tuple[Collapsed, tuple]:
                 step = self.step(before, row := series.row(own))
                 after = select(row.is_real, step.after, before)
                 return after, (step.log_predictive, after if keep else None)

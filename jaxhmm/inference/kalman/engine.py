@@ -25,7 +25,7 @@ from jaxhmm.core.engine import FORECAST_PATHS, ROW_DRAWS, Engine, Estimate, Leng
 from jaxhmm.core.parameters import Block
 from jaxhmm.inference.kalman import ahead, gaussians, lanes, smoothing, start
 from jaxhmm.inference.kalman.ahead import Future, RowMixture
-from jaxhmm.inference.kalman.collapsing import Collapsing, Filtered, Inputs, Series
+from jaxhmm.inference.kalman.collapsing import Collapsed, Collapsing, Series, StepInputs
 from jaxhmm.inference.kalman.gaussians import Gaussians
 from jaxhmm.inference.predictive import CPU_ROWS
 from jaxhmm.inputs.series import Rows
@@ -126,10 +126,10 @@ class KalmanEngine(Engine):
             allowed = rows.allowed(graph.regimes)[:, None, :, None]
         is_real = (jnp.arange(len(y)) < length)[:, None, None, None]
         return Series(
-            Inputs(
+            StepInputs(
                 jax.tree.map(partial(_by_new_regime, 0), common), fixed, first, None, None, None
             ),
-            Inputs(
+            StepInputs(
                 jax.tree.map(partial(_by_new_regime, 1), by_row),
                 varying,
                 None,
@@ -139,7 +139,7 @@ class KalmanEngine(Engine):
             ),
         )
 
-    def _filtered(self, belief: KalmanBelief) -> Filtered:
+    def _filtered(self, belief: KalmanBelief) -> Collapsed:
         def by_old(array: Array) -> Array:
             return jnp.moveaxis(array, 0, -1)[..., None, None]
 
@@ -152,7 +152,7 @@ class KalmanEngine(Engine):
         else:
             wide = belief.wide[:1] if self._shares_wide else belief.wide
             state = Gaussians(by_old(belief.mean), by_old(belief.cov), by_old(wide), is_flat)
-        return Filtered(by_old(belief.log_probs), state, started)
+        return Collapsed(by_old(belief.log_probs), state, started)
 
     @property
     def _shares_wide(self) -> bool:
@@ -160,7 +160,7 @@ class KalmanEngine(Engine):
         is_diagonal = self.collapsing.assumptions.diagonal or self._typical().n_channels == 1
         return not switching & {"dynamics", "loading", *["cov"] * (not is_diagonal)}
 
-    def _belief(self, found: Filtered, before: KalmanBelief) -> KalmanBelief:
+    def _belief(self, found: Collapsed, before: KalmanBelief) -> KalmanBelief:
         def plain(array: Array) -> Array:
             array = jnp.moveaxis(array[..., 0, 0], -1, 0)
             return jnp.broadcast_to(array, (len(before.log_probs), *array.shape[1:]))
@@ -212,7 +212,7 @@ class KalmanEngine(Engine):
 
     def _before_each(
         self, belief: KalmanBelief, series: Series
-    ) -> tuple[Filtered, Array, Filtered]:
+    ) -> tuple[Collapsed, Array, Collapsed]:
         """As `Collapsing.run`, with the result before each row."""
 
         def shifted(first: Array, each: Array) -> Array:
@@ -229,7 +229,7 @@ class KalmanEngine(Engine):
         probs /= probs.sum(1, keepdims=True)
         return self._belief(last, belief), jax.vmap(self._estimate)(probs, states, terms)
 
-    def _mixture(self, before: Filtered, row: Inputs, key: Array, count: int) -> tuple:
+    def _mixture(self, before: Collapsed, row: StepInputs, key: Array, count: int) -> tuple:
         """The regimes' probabilities in a row, and its distribution."""
         logs, source, equations = self.collapsing.sources(before, row)
         mean, cov, *_ = self._whole(gaussians.predicted(source, equations))
@@ -251,7 +251,7 @@ class KalmanEngine(Engine):
     ) -> tuple[Estimate, Any]:
         _, terms, befores = self._before_each(belief, series := self._series(belief, rows, length))
 
-        def one(item: tuple[Filtered, Inputs, Array]) -> tuple[Array, Any]:
+        def one(item: tuple[Collapsed, StepInputs, Array]) -> tuple[Array, Any]:
             probs, mixture = self._mixture(item[0], series.row(item[1]), item[2], count)
             return probs, ask(mixture)
 
@@ -342,7 +342,7 @@ def _by_new_regime(axis: int, array: Array) -> Array:
     return jnp.moveaxis(array, axis, -1)[..., None, :, None]
 
 
-def _first_row(series: Series) -> Inputs:
+def _first_row(series: Series) -> StepInputs:
     return series.row(jax.tree.map(lambda array: array[0], series.by_row))
 
 

@@ -35,7 +35,7 @@ class Gaussians(NamedTuple):
     is_flat: Any = None  # given with `wide`
 
 
-class Channels(NamedTuple):
+class IndependentChannels(NamedTuple):
     """A row whose channels have independent noise."""
 
     loading: Array
@@ -74,22 +74,24 @@ def predicted(state: Gaussians, row: Equations) -> Gaussians:
     )
 
 
-def independent(row: Equations, y: Array, is_diagonal: bool) -> Channels:
+def independent(row: Equations, y: Array, is_diagonal: bool) -> IndependentChannels:
     """Each channel, less what the noise of those before it says of its own."""
     seen = ~jnp.isnan(y)
     value = jnp.where(seen, y, 0) - jnp.where(seen, row.intercept, 0)
     variance = lanes.diagonal(row.cov)
     if is_diagonal or len(y) == 1:
-        return Channels(row.loading, variance, value, seen)
+        return IndependentChannels(row.loading, variance, value, seen)
     places = np.arange(len(y))[:, None, None, None]
 
-    def eliminate(rest: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Channels]:
+    def eliminate(
+        rest: tuple, item: tuple[Array, Array, Array]
+    ) -> tuple[tuple, IndependentChannels]:
         (loading, cov, value), (place, whole, is_seen) = rest, item
         pivot = cov[place, place]
         noisy = pivot > _rounding(whole)
         kept = (places > place) & is_seen & noisy
         share = jnp.where(kept, cov[place] / jnp.where(noisy, pivot, 1), 0)
-        own = Channels(loading[place], jnp.where(noisy, pivot, 0), value[place], is_seen)
+        own = IndependentChannels(loading[place], jnp.where(noisy, pivot, 0), value[place], is_seen)
         loading, cov = loading - outer(share, own.loading), cov - outer(share, cov[place])
         return (loading, cov, value - share * own.value), own
 
@@ -98,7 +100,7 @@ def independent(row: Equations, y: Array, is_diagonal: bool) -> Channels:
 
 
 def updated(
-    state: Gaussians, channels: Channels, assumptions: Assumptions
+    state: Gaussians, channels: IndependentChannels, assumptions: Assumptions
 ) -> tuple[Gaussians, Array, Update]:
     """The states given a row, its log density under each, and each value's part in that."""
     state = xla.settled(state)
@@ -109,7 +111,7 @@ def updated(
 
 
 def _absorb(
-    variances: Array | None, carry: tuple[Gaussians, Array], channel: Channels
+    variances: Array | None, carry: tuple[Gaussians, Array], channel: IndependentChannels
 ) -> tuple[tuple[Gaussians, Array], Update]:
     """`variances` are the state's before the row, if a channel may lack noise of its own."""
     (state, log_density), (loading, noise, value, seen) = carry, channel

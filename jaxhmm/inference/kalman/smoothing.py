@@ -16,7 +16,7 @@ from jaxtyping import Array
 from jaxhmm.backend.numerics import select
 from jaxhmm.chains.graphs import Graph
 from jaxhmm.inference.kalman import gaussians, lanes
-from jaxhmm.inference.kalman.collapsing import Collapsing, Filtered, Inputs, Series, Step
+from jaxhmm.inference.kalman.collapsing import Collapsed, Collapsing, Series, Step, StepInputs
 from jaxhmm.inference.kalman.gaussians import Gaussians, Update
 from jaxhmm.inference.kalman.lanes import NEW, applied, dot, outer, product, transposed
 
@@ -49,7 +49,7 @@ class Change(NamedTuple):
 
 
 def smoothed(
-    collapsing: Collapsing, befores: Filtered, last: Filtered, series: Series, flat_scale: Array
+    collapsing: Collapsing, befores: Collapsed, last: Collapsed, series: Series, flat_scale: Array
 ) -> tuple[Array, Gaussians]:
     """Each row's probability and Gaussian in each hidden state, given all rows.
 
@@ -58,7 +58,7 @@ def smoothed(
     """
     graph = collapsing.graph
 
-    def back(carry: tuple[Array, Later], item: tuple[Filtered, Inputs]) -> tuple[tuple, tuple]:
+    def back(carry: tuple[Array, Later], item: tuple[Collapsed, StepInputs]) -> tuple[tuple, tuple]:
         (probs, later), row = carry, series.row(item[1])
         step = collapsing.step(item[0], row)
         found = probs, _revised(step.after.state, later)

@@ -39,7 +39,7 @@ from jaxhmm.inference.particle.proposal import Proposal, log_background, transfo
 from jaxhmm.inference.particle.regression import Student
 from jaxhmm.inference.particle.smoothing import Generation, unless_padding
 from jaxhmm.inference.particle.streams import Streams
-from jaxhmm.inference.particle.system import System, bounded, log_evidence, standard_if
+from jaxhmm.inference.particle.system import SwitchingMaps, bounded, log_evidence, standard_if
 from jaxhmm.inputs.series import Rows
 
 # Their error in a forecast's mean is about 1% of its sd.
@@ -102,7 +102,7 @@ Outputs = tuple[Estimate, Generation]
 class ParticleFilter(Engine):
     """All particles share the posteriors that training left."""
 
-    system: System
+    system: SwitchingMaps
     per_class: int = eqx.field(static=True)
     guided: bool = eqx.field(static=True)
     tempering: Float[Array, ""] | None = None
@@ -372,7 +372,7 @@ class ParticleFilter(Engine):
 
     # Rows ahead.
 
-    def learnt_system(self, belief: Particles) -> System:
+    def learnt_system(self, belief: Particles) -> SwitchingMaps:
         """The system to forecast from."""
         return self.system
 

@@ -21,7 +21,7 @@ from jaxhmm.inference.particle.maps import GaussianProcesses, part
 from jaxhmm.inference.particle.novelty import Novelty
 from jaxhmm.inference.particle.online import OnlineFilter
 from jaxhmm.inference.particle.proposal import Line
-from jaxhmm.inference.particle.system import System
+from jaxhmm.inference.particle.system import SwitchingMaps
 from jaxhmm.inputs.messages import InputError, Option
 
 PROPOSALS = ("guided", "bootstrap")
@@ -93,7 +93,7 @@ class SwitchingGP(Generative):
             dynamics=self.dynamics.refreshed(), observation=self.observation.refreshed()
         )
 
-    def system(self, solved: bool = False) -> System:
+    def system(self, solved: bool = False) -> SwitchingMaps:
         """The model as the filter's arrays.
 
         Args:
@@ -106,7 +106,9 @@ class SwitchingGP(Generative):
             process = chain
         observation = jax.tree.map(lambda x: x[0], self.observation.maps(solved))
         dynamics = self.dynamics.maps(solved)
-        return System(process, dynamics, self.rotation, observation, self.line, self.channels)
+        return SwitchingMaps(
+            process, dynamics, self.rotation, observation, self.line, self.channels
+        )
 
     def engine(self, hint: bool) -> ParticleFilter:
         kind = OnlineFilter if self.online else ParticleFilter

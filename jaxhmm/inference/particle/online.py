@@ -19,7 +19,7 @@ from jaxhmm.inference.particle.filtering import (
 from jaxhmm.inference.particle.maps import Map
 from jaxhmm.inference.particle.regression import Student
 from jaxhmm.inference.particle.streams import DELAY
-from jaxhmm.inference.particle.system import System
+from jaxhmm.inference.particle.system import SwitchingMaps
 
 
 def _join(array: Array) -> Array:
@@ -103,7 +103,7 @@ class OnlineFilter(ParticleFilter):
         banks = if_any_on_cpu(full, folded, lambda: population.streams)
         return population._replace(streams=banks)
 
-    def learnt_system(self, belief: Particles) -> System:
+    def learnt_system(self, belief: Particles) -> SwitchingMaps:
         """The posteriors of the heaviest particle stand for all of them."""
         best = jnp.argmax(belief.log_weight)
         dynamics, observation = (streams.weights_of(bank, best) for bank in belief.streams or ())

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.backend.numerics import matmul
 from jaxhmm.inference.particle.classes import History
 from jaxhmm.inference.particle.draws import uniforms
-from jaxhmm.inference.particle.system import System, bounded, standard_if
+from jaxhmm.inference.particle.system import SwitchingMaps, bounded, standard_if
 
 
 class PathEnds(NamedTuple):
@@ -22,7 +22,7 @@ class PathEnds(NamedTuple):
 
 
 def draw_paths(
-    system: System,
+    system: SwitchingMaps,
     key: PRNGKeyArray,
     start: PathEnds,
     fresh: Bool[Array, ""] | bool,

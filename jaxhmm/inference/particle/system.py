@@ -20,7 +20,7 @@ STATE_BOUND = 50.0
 GAUSSIAN_DOF = 1e15
 
 
-class System(NamedTuple):
+class SwitchingMaps(NamedTuple):
     """Class k's map predicts `rotation[k].T @ state`, in which its noise is independent."""
 
     process: ClassSequence

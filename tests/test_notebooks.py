@@ -11,6 +11,7 @@ import pytest
 FOLDER = Path(__file__).parents[1] / "notebooks"
 CLAIMS = {
     "recessions": lambda errors, **_: errors["hindsight"] < errors["real time"] < 0.15,
+    "indicators": lambda brier, **_: brier["real time"] < brier["never calling a recession"],
     "vasilyev": lambda errors, **_: errors["likelihood"][0] < errors["plain"][0] < 0.3,
     "elk": lambda accuracy, **_: accuracy > 0.9,
     "value_at_risk": lambda scores, **_: (
@@ -25,7 +26,10 @@ CLAIMS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*CLAIMS, *(p.stem for p in FOLDER.glob("*.ipynb"))}))
-def test_a_notebook_runs_and_its_claim_holds(name, monkeypatch):
+def test_a_notebook_runs_and_its_claim_holds(name, monkeypatch, request):
+    if name == "indicators":
+        request.getfixturevalue("shared_data")
+        monkeypatch.chdir(FOLDER)
     path = FOLDER / f"{name}.ipynb"
     matplotlib.use("agg")
     monkeypatch.setattr(plt, "show", lambda: plt.close("all"))

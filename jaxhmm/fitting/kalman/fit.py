@@ -93,6 +93,8 @@ def fit_kalman(
     lags = check_count("order", 2 * (structure == "trend") if order is None else order, least=0)
     size = check_count("latent_dim", max(2, min(channels, 4)) if latent_dim is None else latent_dim)
     errors = check_count("error_order", error_order, least=0), _numbers(quarterly, data)
+    own = {"free": regimes * size**2, "factor": lags + channels * error_order}
+    _check_support(data, structure, own.get(structure, lags))
     begin: dict[str, Callable[[list[Rows]], starts.FirstModel]] = {
         "free": lambda own: starts.free(own, regimes, size, options.key),
         "factor": lambda own: starts.factor(own, regimes, lags, *errors),
@@ -123,6 +125,17 @@ def _check_options(structure: str, given: dict[str, Any]) -> None:
             raise InputError(
                 Option(name), " has no effect with ", Option("structure", structure), "."
             )
+
+
+def _check_support(data: Data, structure: str, n_dynamics: int) -> None:
+    """Before a start is made, since its size grows with the square of the state's."""
+    if n_dynamics > (values := sum(np.sum(~np.isnan(part.y)) for part in data.parts)):
+        text = f"The state's dynamics would have {n_dynamics:,} parameters, but the data have only "
+        smaller = (
+            Option(TAKES[structure][0]),
+            *[" or ", Option("error_order")] * (structure == "factor"),
+        )
+        raise InputError(f"{text}{values:,} values; lower ", *smaller, ".")
 
 
 def _numbers(channels: tuple, data: Data) -> tuple[int, ...]:

@@ -72,7 +72,11 @@ def factor(
 
 def trend(series: list[Rows], regimes: int, order: int) -> FirstModel:
     """From the differences, with a cycle that is nearly a random walk."""
-    mean, scale = _units(np.concatenate([np.diff(rows.y[:, 0].astype(float)) for rows in series]))
+    seen = [np.flatnonzero(~np.isnan(rows.y[:, 0])) for rows in series]
+    levels = [rows.y[at, 0].astype(float) for rows, at in zip(series, seen, strict=True)]
+    changes, spans = (np.concatenate([np.diff(own) for own in each]) for each in (levels, seen))
+    mean = changes.sum() / max(spans.sum(), 1)
+    scale = _units(np.append((changes - mean * spans) / np.sqrt(spans), 0))[1]
     growth, transition = _business_cycle(regimes)
     ar = 0.9 * np.eye(order)[0] if order else None
     return FirstModel(TrendAndCycle(mean + 0.8 * scale * growth, 0.8 * scale, ar), transition)

@@ -21,6 +21,8 @@ NOISE = np.random.default_rng(0).normal(size=(60, 2))
         ({"structure": "factor", "latent_dim": 3}, "latent_dim.* has no effect"),
         ({"structure": "factor", "quarterly": ["gdp"]}, "names 'gdp', but the channels are 0 to 1"),
         ({"latent_dim": 0}, "latent_dim"),
+        ({"latent_dim": 100_000}, "only 120 values; lower `latent_dim`"),
+        ({"structure": "factor", "error_order": 500}, "1,000 parameters.* or `error_order`"),
     ],
 )
 def test_what_does_not_suit_the_structure_is_refused(options, cause):
@@ -57,6 +59,9 @@ def test_lam_s_model_beats_its_published_values_as_a_user_s_system_and_as_a_tren
     assert all(fit.converged and fit.log_likelihood > -219.349153 for fit in fits)
     trend = jh.fit_kalman(levels, structure="trend")
     assert_allclose(trend.log_likelihood, fits[0].log_likelihood, atol=1e-2)
+    alternate = levels.where(levels.index % 2 == 0)  # so no row follows another
+    fit = jh.fit_kalman(alternate, structure="trend")
+    assert fit.log_likelihood >= trend.model.log_likelihood(alternate)
 
 
 @pytest.mark.slow

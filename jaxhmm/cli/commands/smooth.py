@@ -29,9 +29,8 @@ def smooth(
             predictor = saved.predictor_for(series.name, data.recipe)
             found = predictor.smooth(values, **inputs, key=key_from(seed))
             path = np.asarray(model.viterbi(values, **inputs)) if viterbi else None
-        answers.append(
-            Answer(series, values, np.asarray(found.probs), path, extras_of(found, model))
-        )
+        extras = extras_of(found, model)
+        answers.append(Answer(series, values, np.asarray(found.probs), path, extras))
     return answers
 
 

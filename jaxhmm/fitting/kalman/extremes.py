@@ -34,9 +34,8 @@ def robust_fit(fitted: Callable[[Data], ModelFit], data: Data, each: list[Rows])
         return fit
     kept = [np.where(own[:, None], np.nan, rows.y) for rows, own in zip(each, flags, strict=True)]
     kept = kept if data.is_list else [np.reshape(kept, data.parts[0].y.shape)]
-    rival = fitted(
-        data._replace(parts=[a._replace(y=y) for a, y in zip(data.parts, kept, strict=True)])
-    )
+    parts = [part._replace(y=y) for part, y in zip(data.parts, kept, strict=True)]
+    rival = fitted(data._replace(parts=parts))
     named = [part for place in places[:MOST_NAMED] for part in (", ", place)][1:]
     text = f"A regime would hold little but rows with a value over {FARTHEST} interquartile ranges "
     text += f"from its median, so the estimates leave out those {len(places):,}: "
@@ -51,9 +50,8 @@ def _are_extreme(y: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 def _log_likelihood(fit: ModelFit, each: list[Rows]) -> jax.Array:
-    y, _, covariates, labels = (
-        a if a[0] is not None else None for a in map(list, zip(*each, strict=True))
-    )
+    lists = map(list, zip(*each, strict=True))
+    y, _, covariates, labels = (None if own[0] is None else own for own in lists)
     with widest_floats():
         found = np.array(fit.model.log_likelihood(y, covariates=covariates, labels=labels))
     return jax.device_put(np.asarray(found.sum() if fit.rows.pooled else found, float_dtype()))

@@ -93,8 +93,9 @@ def fit_kalman(
     lags = check_count("order", 2 * (structure == "trend") if order is None else order, least=0)
     size = check_count("latent_dim", max(2, min(channels, 4)) if latent_dim is None else latent_dim)
     errors = check_count("error_order", error_order, least=0), _numbers(quarterly, data)
-    own = {"free": regimes * size**2, "factor": lags + channels * error_order}
-    _check_support(data, structure, own.get(structure, lags))
+    _check_support(data, "latent_dim", regimes * size**2 * (structure == "free"))
+    _check_support(data, "order", lags)
+    _check_support(data, "error_order", channels * error_order * (structure == "factor"))
     begin: dict[str, Callable[[list[Rows]], starts.FirstModel]] = {
         "free": lambda own: starts.free(own, regimes, size, options.key),
         "factor": lambda own: starts.factor(own, regimes, lags, *errors),
@@ -127,15 +128,11 @@ def _check_options(structure: str, given: dict[str, Any]) -> None:
             )
 
 
-def _check_support(data: Data, structure: str, n_dynamics: int) -> None:
+def _check_support(data: Data, option: str, n_dynamics: int) -> None:
     """Before a start is made, since its size grows with the square of the state's."""
     if n_dynamics > (values := sum(np.sum(~np.isnan(part.y)) for part in data.parts)):
         text = f"The state's dynamics would have {n_dynamics:,} parameters, but the data have only "
-        smaller = (
-            Option(TAKES[structure][0]),
-            *[" or ", Option("error_order")] * (structure == "factor"),
-        )
-        raise InputError(f"{text}{values:,} values; lower ", *smaller, ".")
+        raise InputError(f"{text}{values:,} values; lower ", Option(option), ".")
 
 
 def _numbers(channels: tuple, data: Data) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ NOISE = np.random.default_rng(0).normal(size=(60, 2))
         ({"structure": "factor", "quarterly": ["gdp"]}, "names 'gdp', but the channels are 0 to 1"),
         ({"latent_dim": 0}, "latent_dim"),
         ({"latent_dim": 100_000}, "only 120 values; lower `latent_dim`"),
-        ({"structure": "factor", "error_order": 500}, "1,000 parameters.* or `error_order`"),
+        ({"structure": "factor", "error_order": 500}, "1,000 parameters.* lower `error_order`"),
     ],
 )
 def test_what_does_not_suit_the_structure_is_refused(options, cause):

@@ -132,7 +132,9 @@ class Rounding(NamedTuple):
         alike = total((scores == scores[0]) & (levels == levels[0]), jnp.logical_and)
         shared = alike.all(1, keepdims=True) & jnp.any(scores[0] != 0, 1, keepdims=True)
         far = scores[0] ** 2 * (np.finfo(levels.dtype).eps / 4) > RESOLUTION
-        return cls(coarse, total(lost, jnp.logical_or), jnp.broadcast_to(shared, far.shape), far)
+        # Counted, since a GPU would write out every peak's flags before it took their union.
+        lost = jnp.sum(lost, 0, dtype=jnp.int32) > 0
+        return cls(coarse, lost, jnp.broadcast_to(shared, far.shape), far)
 
     @classmethod
     def none(cls, like: Float[Array, "channels rows"]) -> "Rounding":

@@ -26,9 +26,14 @@ def loses_rows(
     emission, rows, history = held_still((emission, rows, history))
     if len(rows.y) == 1:
         return _look(emission, rows, history)
-    # An accelerator would wait longer to choose than it takes to look.
-    look, choose = partial(_look, emission), partial(_look_if_coarse, emission, length)
-    return by_platform(rows, history, cpu=choose, accelerator=look)
+    # Few models have a regime that is too narrow for its level, and the others need no pass.
+    coarse = _rounded(emission, _sampled(rows, length, emission.order))[0]
+
+    def look(rows: Rows, history: Array) -> Array:
+        # An accelerator would wait longer to choose than it takes to look.
+        return coarse.any() & _look(emission, rows, history)
+
+    return by_platform(rows, history, cpu=partial(_look_if, coarse, emission), accelerator=look)
 
 
 def _rounded(emission: Emission, window: Window) -> tuple[Array, Array]:
@@ -45,8 +50,7 @@ def _look(emission: Emission, rows: Rows, history: Array) -> Bool[Array, ""]:
     return jnp.any(_rounded(emission, window)[1] & window.observed)
 
 
-def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Array) -> Array:
-    """Few models have a regime that is too narrow for its level, and the others need no pass."""
+def _look_if(coarse: Array, emission: Emission, rows: Rows, history: Array) -> Array:
     size = -(-len(rows.y) // BLOCKS)
     starts = np.minimum(size * np.arange(BLOCKS, dtype=np.int32), len(rows.y) - size)
 
@@ -54,7 +58,6 @@ def _look_if_coarse(emission: Emission, length: Length, rows: Rows, history: Arr
         block = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), rows)
         return _look(emission, block, history_after(history, rows.y, start))
 
-    coarse = _rounded(emission, _sampled(rows, length, emission.order))[0]
     return if_any(coarse, lambda: jax.lax.map(look_from, starts).any(), lambda: jnp.zeros((), bool))
 
 

@@ -17,11 +17,18 @@ from jaxtyping import Array, PyTree
 from jaxhmm.backend import xla
 
 
-def call(function: Callable[[Any], Any], given: PyTree, identity: str, one_kernel: bool) -> PyTree:
+def call(
+    function: Callable[[Any], Any],
+    given: PyTree,
+    identity: str,
+    one_kernel: bool,
+    one_by_one: bool = False,
+) -> PyTree:
     """`function(given)`. An array of one lane stands for all, and every result has them all.
 
     `function` closes over no array, and `identity` tells it from others. With `one_kernel`, it
-    and its forward derivative are compiled by `xla.one_kernel`.
+    and its forward derivative are compiled by `xla.one_kernel`. With `one_by_one`, it is given
+    one lane at a time, and so can skip the work that a lane does not need.
     """
     leaves, structure = jax.tree.flatten(given)
     shapes, results = jax.tree.flatten(jax.eval_shape(function, given))
@@ -29,7 +36,7 @@ def call(function: Callable[[Any], Any], given: PyTree, identity: str, one_kerne
     def flat(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(function(jax.tree.unflatten(structure, leaves)))
 
-    work = _Work(flat, [(each.shape[:-1], each.dtype) for each in shapes], one_kernel)
+    work = _Work(flat, [(each.shape[:-1], each.dtype) for each in shapes], one_kernel, one_by_one)
     return jax.tree.unflatten(results, _PRIMITIVE.bind(*leaves, work=work, identity=identity))
 
 
@@ -38,15 +45,28 @@ class _Work:
     its transpose."""
 
     def __init__(
-        self, function: Callable, kinds: list, one_kernel: bool, reverse: "_Work | None" = None
+        self,
+        function: Callable,
+        kinds: list,
+        one_kernel: bool,
+        one_by_one: bool,
+        reverse: "_Work | None" = None,
     ) -> None:
         self.function, self.kinds, self.reverse = function, kinds, reverse
-        self.one_kernel, self.x64 = one_kernel, jax.enable_x64.value
+        self.one_kernel, self.one_by_one, self.x64 = one_kernel, one_by_one, jax.enable_x64.value
 
     def __call__(self, *arrays: Array) -> list[Array]:
+        function = xla.one_kernel(self.function) if self.one_kernel else self.function
+
+        def on_lane(own: dict[int, Array]) -> list[Array]:
+            given = dict(enumerate(arrays)) | {place: a[..., None] for place, a in own.items()}
+            return [each[..., 0] for each in function(*given.values())]
+
         with jax.enable_x64(self.x64):  # it may be compiled after the caller's scope has ended
-            found = (xla.one_kernel(self.function) if self.one_kernel else self.function)(*arrays)
-            return [_spread(each, _lanes(arrays)) for each in found]
+            if self.one_by_one and _lanes(arrays) > 1:
+                own = {n: jnp.moveaxis(a, -1, 0) for n, a in enumerate(arrays) if a.shape[-1] > 1}
+                return [jnp.moveaxis(each, 0, -1) for each in jax.lax.map(on_lane, own)]
+            return [_spread(each, _lanes(arrays)) for each in function(*arrays)]
 
     def derivative(self, count: int, moving: list[int], kinds: list) -> "_Work":
         """Of the float results, in the `moving` ones of `count` arguments, which have `kinds`."""
@@ -68,7 +88,9 @@ class _Work:
             return list(jax.vjp(partial(of_moving, arrays), *point(arrays))[1](slopes))
 
         floats = [kind for kind in self.kinds if kind[1].kind == "f"]
-        return _Work(forward, floats, self.one_kernel, _Work(backward, kinds, False))
+        # Across many lanes, the way back has operations that are too large for one kernel.
+        reverse = _Work(backward, kinds, self.one_kernel and self.one_by_one, self.one_by_one)
+        return _Work(forward, floats, self.one_kernel, self.one_by_one, reverse)
 
 
 def _lanes(arrays: Any) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.backend import platform
-from jaxhmm.backend.numerics import is_traced, log_sum_exp
+from jaxhmm.backend.numerics import gated, is_traced, log_sum_exp
 from jaxhmm.chains.graphs import Graph, Paths, log_add
 from jaxhmm.core.constraints import simplex
 from jaxhmm.core.coordinates import Free
@@ -26,7 +26,7 @@ from jaxhmm.core.estimation import (
 )
 from jaxhmm.core.parameters import Block, check_shape, disinherit
 from jaxhmm.core.paths import Masks, trainable
-from jaxhmm.inputs.series import Names
+from jaxhmm.inputs.series import Names, Rows
 from jaxhmm.inputs.units import Units
 
 
@@ -187,6 +187,16 @@ class ChainEstimator(Estimator):
             initial = np.asarray(self.block.initial)
             found["initial"] = (initial > 0) & (initial < FEWEST_EVENTS / 10)
         return found
+
+
+def transitions_into(chain: Chain, rows: Rows, started: Array) -> Float[Array, "_ regimes #rows"]:
+    """In logs. None leads into a series' row 0, so its covariates need not suit one."""
+    if (covariates := rows.covariates) is None:
+        return chain.log_transitions(None)
+    first = gated(started, chain).log_transitions(covariates[:1].T)
+    if len(covariates) == 1:
+        return first
+    return jnp.concatenate([first, chain.log_transitions(covariates[1:].T)], -1)
 
 
 def reachable(linked: Bool[np.ndarray, "... regimes regimes"]) -> np.ndarray:

@@ -68,7 +68,11 @@ class Graph(abc.ABC):
         self, probs: Float[Array, " regimes"], zero: float = -np.inf
     ) -> Float[Array, " states"]:
         """A distribution of regimes, by default in logs, with each regime in its first state."""
-        return jnp.where(np.arange(self.width) == 0, probs[:, None], zero).ravel()
+        return jnp.where(np.arange(self.width) == self._first, probs[:, None], zero).ravel()
+
+    @property
+    def _first(self) -> int | np.ndarray:
+        return 0
 
 
 class Paths(Graph):
@@ -77,6 +81,11 @@ class Paths(Graph):
     @property
     def width(self) -> int:
         return self.regimes**self.depth
+
+    @property
+    def _first(self) -> np.ndarray:
+        """The regimes before it were the same, so that their numbering does not matter."""
+        return np.arange(self.regimes)[:, None] * sum(self.regimes**n for n in range(self.depth))
 
     def merge(self, flow: Array, add: Reduction, zero: float) -> Array:
         if not self.depth:

@@ -1,5 +1,6 @@
 """The compiled passes: an engine's maths for one series, checked and mapped over a batch."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -23,6 +24,8 @@ from jaxhmm.core import status as checks
 from jaxhmm.core import validity
 from jaxhmm.core.engine import Belief, Engine, Estimate, Length
 from jaxhmm.core.results import Posterior, State
+from jaxhmm.inputs import lag_gaps
+from jaxhmm.inputs.lag_gaps import Gaps
 from jaxhmm.inputs.messages import InputError, Option
 from jaxhmm.inputs.series import Names, Rows
 
@@ -42,6 +45,7 @@ class Sizes(NamedTuple):
     light: bool = False  # a row takes so little work that only whole series are worth a core
     small_steps: bool = False  # even for one series, no operation is worth splitting
     step_numbers: int = 0  # in one row's step, if that is far more than the regimes
+    carries_lags: bool = False  # whether its belief stands in for the lags that are missing
 
 
 class Plan:
@@ -60,13 +64,15 @@ class Plan:
         self.hint: Hashable = model.hint()
         # Whether the parameters are inside their constraints; `None` if the pass must find out.
         self.valid = None if rank or is_traced(arrays) else not validity.violation(model)
+        self.gaps: Gaps = "unknown"
         self._identify()
 
     def _identify(self) -> None:
         shapes = (self.structure, self.constants, self.batch_shape, self.sizes)
-        self._identity = (*shapes, self.hint, self.valid)
+        self._identity = (*shapes, self.hint, self.valid, self.gaps)
         self._hash = hash(self._identity)
         self.streams: dict[tuple, Any] = {}  # this one model's compiled steps
+        self._by_gaps: dict[Gaps, Plan] = {self.gaps: self}
 
     def __hash__(self) -> int:
         return self._hash
@@ -75,7 +81,7 @@ class Plan:
         # equinox's structures do not survive a copy, but a model with blank leaves does.
         structure: Any = self.structure
         hollow = structure.unflatten([0] * structure.num_leaves)
-        kept = ("constants", "batch_shape", "sizes", "names", "hint", "valid")
+        kept = ("constants", "batch_shape", "sizes", "names", "hint", "valid", "gaps")
         return {name: getattr(self, name) for name in kept} | {"structure": hollow}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -96,7 +102,20 @@ class Plan:
         return jax.tree.unflatten(self.structure, leaves)
 
     def engine(self, arrays: list[Any]) -> Engine:
-        return self.model(cast_floats(arrays)).engine(self.hint)
+        return self.model(cast_floats(arrays)).engine(self.hint).for_gaps(self.gaps)
+
+    def for_rows(self, series: list[Any], state: Any) -> "Plan":
+        """This plan, knowing whether lags are missing in or after `series` that follow `state`."""
+        if not self.sizes.carries_lags:
+            return self
+        return self.for_gaps(lag_gaps.of_call(series, state))
+
+    def for_gaps(self, gaps: Gaps) -> "Plan":
+        if gaps not in self._by_gaps:
+            self._by_gaps[gaps] = plan = copy.copy(self)
+            plan.gaps = gaps
+            plan._identify()
+        return self._by_gaps[gaps]
 
     def holds(self, arrays: list[Any]) -> Bool[Array, ""] | bool:
         """Whether the parameters of one model are inside their constraints."""
@@ -136,6 +155,7 @@ def _fresh(plan: Plan, engine: Engine, key: Array) -> State:
 def resumed(plan: Plan, engine: Engine, state: State | None, key: Array) -> State:
     if state is None:
         return _fresh(plan, engine, key)
+    state = state.replace(belief=engine.upgraded(state.belief))
     expected = jax.eval_shape(lambda: _fresh(plan, engine, key))
     (leaves, structure), (wanted, wanted_structure) = map(jax.tree.flatten, (state, expected))
     if structure != wanted_structure or [a.shape for a in leaves] != [a.shape for a in wanted]:  # type: ignore[operator]

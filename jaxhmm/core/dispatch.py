@@ -84,6 +84,7 @@ def apply(
     """
     rows = data.parts[0]
     check_widths(rows, plan.sizes)
+    plan = plan.for_rows([part.y for part in data.parts], state)
     if data.is_list:
         return list(map(pick, _apply_to_list(plan, arrays, task, data.parts, state, key)))
     if state is not None:
@@ -177,7 +178,7 @@ def _apply_to_list(
         group_plan, group_arrays, state = plan, arrays, states
         if plan.batch_shape:
             group_arrays = members_of(arrays, numbers)
-            group_plan = Plan(plan.model(group_arrays))
+            group_plan = Plan(plan.model(group_arrays)).for_gaps(plan.gaps)
         if isinstance(states, list | tuple):
             state = _stack_states([states[number] for number in members])
         batch = compiled.run(group_plan, task, group_arrays, state, rows, lengths, key, numbers)

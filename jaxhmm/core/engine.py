@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.backend.numerics import select
 from jaxhmm.core.distributions import Ask, Asking, Draws, of_running_sums
 from jaxhmm.core.validity import blocks
+from jaxhmm.inputs.lag_gaps import Gaps
 from jaxhmm.inputs.series import Rows
 
 Belief = Any
@@ -90,10 +91,18 @@ class Engine(eqx.Module):
         """Whether rounding spoils the density of any row, in a regime narrower than `noise`."""
         return False
 
+    def for_gaps(self, gaps: Gaps) -> Self:
+        """This engine without the code that such rows do not need."""
+        return self
+
+    def upgraded(self, belief: Belief) -> Belief:
+        """With what a belief that an earlier release saved does not hold."""
+        return belief
+
     def with_gap(self, belief: Belief, gap: Rows) -> Belief:
         """What a forecast starts from if `gap`, whose rows lack some values, follows `belief`.
 
-        It is asked only of a model whose `Sizes` have an `order`.
+        It is asked only of a model whose `Sizes` have an `order`, and not `carries_lags`.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot forecast through a gap.")
 

@@ -42,9 +42,9 @@ def forecast(
     gaps: list[Rows | None] = []
     if y is not None:
         data = series.read(y, **inputs, names=plan.names, learn=False)
-        parts, gaps = map(
-            list, zip(*(split_off_gap(rows, plan.sizes.order) for rows in data.parts), strict=True)
-        )
+        order = 0 if plan.sizes.carries_lags else plan.sizes.order
+        split = (split_off_gap(rows, order) for rows in data.parts)
+        parts, gaps = map(list, zip(*split, strict=True))
         data = data._replace(parts=parts)
         state = dispatch.apply(plan, arrays, compiled.filter_task, data, state, key, _state_of)
     elif state is None:
@@ -83,7 +83,7 @@ def sample(
     future = future_rows(plan, check_count("length", length), exog, covariates)
     if state is not None:
         dispatch.check_state(state)
-    regimes, y, status = _sample(plan, arrays, state, future, key)
+    regimes, y, status = _sample(plan.for_rows([], state), arrays, state, future, key)
     if state is not None and (failed := dispatch.failure(status)):
         dispatch.raise_for(failed, plan, arrays, Data([future], False, plan.names), state, None)
     return regimes, y
@@ -134,6 +134,7 @@ def _from_state(
 ) -> Forecast:
     """With `strict`, a forecast of one series raises if it fails."""
     dispatch.check_state(state)
+    plan = plan.for_rows([], state)
     probs, mean, variance, status = _moments(plan, arrays, state, gap, future, key)
     if strict and (failed := dispatch.failure(status)):
         rows = future if gap is None else jax.tree.map(lambda *a: np.concatenate(a), gap, future)

@@ -61,8 +61,9 @@ class _EachRow(Source):
     def answer(self, question: Question, levels: Any = None) -> Any:
         def answer(own: _EachRow, rows: Rows | None = None) -> Any:
             given = own.status, own.arrays, own.state, rows or own.rows, own.key, own.number
-            return _each_row(own.plan, question, levels, *given)
+            return _each_row(plan, question, levels, *given)
 
+        plan = self.plan.for_rows([self.rows.y], self.state)
         rows, extra = self.rows, np.ndim(self.status) - self.rank
         if np.ndim(self.status) or is_tracing() or is_traced(self):
             return forecasting.over_new_axes(answer, self, extra, levels)

@@ -27,6 +27,8 @@ MOST_PACKED = 1024  # values in a state
 def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State, Array]:
     """Absorb one row. A plain call on one stream raises if it fails."""
     forks.refuse_child()
+    if plan.sizes.carries_lags:
+        plan = _for_gaps(plan, state, row)
     stream = None if is_tracing() else _stream(plan, arrays, state, row)
     words = None if stream is None else stream.packed(state)
     if stream is None or words is None:
@@ -43,13 +45,23 @@ def step(plan: Plan, arrays: list[Any], state: State, row: Rows) -> tuple[State,
     return after, probs
 
 
+def _for_gaps(plan: Plan, state: State, row: Rows) -> Plan:
+    try:
+        in_gap = state.belief.in_gap
+    except AttributeError:  # it is refused later
+        return plan
+    if type(row.y) is type(in_gap) is np.ndarray and not in_gap.ndim:  # far quicker for one stream
+        return plan.for_gaps("some" if in_gap or math.isnan(sum(row.y.flat)) else "none")
+    return plan.for_rows([row.y], state)
+
+
 def _check(plan: Plan, state: State, row: Rows) -> None:
     dispatch.check_state(state)
     dispatch.check_side_inputs(row, plan.sizes, width=False)
 
 
 class _Packing(NamedTuple):
-    """A state as a vector of integers as wide as a float: one for each value of each leaf."""
+    """A state as a vector of integers as wide as a float. Each leaf starts at a word."""
 
     structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
@@ -61,7 +73,9 @@ class _Packing(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        return np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
+        leaves = zip(self.shapes, self.dtypes, strict=True)
+        sizes = [math.prod(shape) * kind.itemsize for shape, kind in leaves]
+        return np.cumsum([0, *(-(-size // self.word.itemsize) for size in sizes)]).tolist()
 
     def record(self) -> np.dtype:
         """The same vector as a NumPy record, which has a field for each leaf."""
@@ -72,18 +86,25 @@ class _Packing(NamedTuple):
 
     def pack(self, state: State) -> Array:
         leaves = zip(jax.tree.leaves(state), self.dtypes, strict=True)
-        return jnp.concatenate(
-            [_recast(leaf.astype(kind), self.word).ravel() for leaf, kind in leaves]
-        )
+        return jnp.concatenate([_to_words(leaf.astype(kind), self.word) for leaf, kind in leaves])
 
     def unpack(self, words: Array) -> State:
         parts = zip(jnp.split(words, self.offsets[1:-1]), self.shapes, self.dtypes, strict=True)
-        return self.structure.unflatten(_recast(w, kind).reshape(shape) for w, shape, kind in parts)
+        return self.structure.unflatten(_from_words(*part) for part in parts)
 
 
-def _recast(array: Array, dtype: np.dtype) -> Array:
-    """A float keeps its bits, and anything else its value."""
-    return array.view(dtype) if "f" in (array.dtype.kind, dtype.kind) else array.astype(dtype)
+def _to_words(leaf: Array, word: np.dtype) -> Array:
+    """The bytes that NumPy would hold for `leaf`."""
+    values = leaf.ravel()
+    if values.size == 1 and leaf.dtype.kind != "f":  # the same bytes, in fewer operations
+        return values.astype(word)
+    return jnp.pad(values, (0, -values.size % (word.itemsize // leaf.dtype.itemsize))).view(word)
+
+
+def _from_words(words: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    if math.prod(shape) == 1 and dtype.kind != "f":
+        return words.astype(dtype).reshape(shape)
+    return words.view(dtype)[: math.prod(shape)].reshape(shape)
 
 
 @traces.kept(2, lambda plan, packing, arrays, words, row: compiled.effort_for(plan, row))
@@ -138,8 +159,15 @@ def _stream(plan: Plan, arrays: list[Any], state: State, row: Rows) -> _Stream |
     # A value that is narrower than a word is read from the word's first bytes.
     if not (single and small and sys.byteorder == "little"):
         return None
+    # A state from an earlier release gains arrays in its first step.
+    if plan.sizes.carries_lags and structure != _structure_of_state(plan, arrays):
+        return None
     dtypes = [jnp.result_type(leaf) for leaf in leaves]
     dtypes = [float_dtype() if dtype.kind == "f" else dtype for dtype in dtypes]
     packing = _Packing(structure, tuple(map(np.shape, leaves)), tuple(dtypes))
     plan.streams[key] = stream = _Stream(plan, packing, arrays, jax.device_get(row))
     return stream
+
+
+def _structure_of_state(plan: Plan, arrays: list[Any]) -> PyTreeDef:
+    return jax.tree.structure(jax.eval_shape(lambda: compiled.init(plan, (), arrays, None)))

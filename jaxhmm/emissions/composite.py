@@ -39,6 +39,9 @@ class Child(NamedTuple):
     def row(self, lags: Array, exog: Array) -> tuple[Array, Array]:
         return lags[: self.emission.order, self.channels], exog[: self.emission.n_exog]
 
+    def window(self, whole: Window) -> Window:
+        return _narrowed(whole, *self.extent)
+
     def names(self, whole: Names) -> Names:
         columns = tuple(column_name(whole.columns, "channel", d) for d in self.channels)
         alphabets = whole.alphabets and tuple(whole.alphabets[d] for d in self.channels)
@@ -184,7 +187,7 @@ class Composite(Emission):
         return self._joined([jnp.full(n, jnp.inf) if own is None else own for own, n in found])
 
     def _rounding(self, window: Window) -> Rounding:
-        found = [c.emission._rounding(_narrowed(window, *c.extent)) for c in self.children()]
+        found = [c.emission._rounding(c.window(window)) for c in self.children()]
         transposed = partial(jax.tree.map, jnp.transpose)
         return transposed(self._joined(transposed(found)))
 
@@ -213,7 +216,7 @@ class CompositeEstimator(EmissionEstimator):
 
     def _window(self, child: Child, whole: Window) -> Window:
         """The rows as a child sees them."""
-        return _narrowed(whole, *child.extent)
+        return child.window(whole)
 
     def _rows(self, child: Child, whole: Window, weights: Array) -> tuple[Window, Array]:
         window = self._window(child, whole)

@@ -108,7 +108,7 @@ def check_outcome(found: Outcome, data: Data) -> None:
             place_of(data, found.n_values.argmin()),
             " has no value whose lags and regressors are all there, so none would count; use ",
             Option("order", 0),
-            ", or rows at the frequency of that column.",
+            ", or drop it.",
         )
     if found.grade == UNDEFINED:
         raise InputError(

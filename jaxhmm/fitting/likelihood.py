@@ -118,6 +118,11 @@ class LikelihoodProblem(ModelProblem):
         return Budget(least=patience, patience=patience, most=4 * patience)
 
     @classmethod
+    def approximation(cls, spec: Specification) -> Specification | None:
+        """A far cheaper problem with about the same maxima, on which to compare the starts."""
+        return None
+
+    @classmethod
     def is_smooth(cls, model: Any) -> bool:
         """Whether there are second derivatives, in coordinates whose scale is near 1."""
         return False

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -19,6 +20,13 @@ class Padded(NamedTuple):
 
     rows: Rows
     lengths: Int[Any, "... series"]
+
+
+def by_batch(flat: Any, batches: tuple[Padded, ...]) -> list[Any]:
+    """An array of all series' rows end to end, with each batch's axes of series and rows."""
+    shapes = [batch.rows.y.shape[:2] for batch in batches]
+    each = jnp.split(flat, np.cumsum(np.prod(shapes, 1))[:-1])
+    return [own.reshape(*shape, *flat.shape[1:]) for own, shape in zip(each, shapes, strict=True)]
 
 
 class FitRows(Block):

@@ -15,6 +15,8 @@ from jaxhmm.core.engine import Engine
 from jaxhmm.emissions.linear import gaps
 from jaxhmm.fitting.restrictions import Restrictions
 from jaxhmm.fitting.rows import FitRows, Padded
+from jaxhmm.inputs import lag_gaps
+from jaxhmm.inputs.lag_gaps import Gaps
 
 HostArray = Any
 """A JAX array inside a compiled program, and a NumPy array on the host."""
@@ -37,11 +39,13 @@ class Specification:
     penalised: bool = False
     prunes: bool = False  # whether a regime must pay for its parameters, or else go unused
     whole_rows: bool = False  # whether rows that lack only some channels are ruled out
+    gaps: Gaps = "none"  # whether the likelihood must carry missing lags
+    stand_ins: bool = False  # whether it is an approximation, with earlier values for those
     has_atoms: bool = False  # whether the fit, not its user, gave the emission some
     lanes: tuple[int, ...] = (1,)  # the starts that run at once: on an excerpt, and on all rows
 
     def engine(self, model: Any) -> Engine:
-        return model.engine(model.hint() if self.hint is None else self.hint)
+        return model.engine(model.hint() if self.hint is None else self.hint).for_gaps(self.gaps)
 
 
 class Hyperparameters(NamedTuple):
@@ -82,6 +86,12 @@ class Job(NamedTuple):
 
     def changed(self, **changes: Any) -> "Job":
         return self._replace(spec=dataclasses.replace(self.spec, **changes))
+
+    def knowing_gaps(self) -> "Job":
+        """With a specification that suits these rows, which a remedy may have changed."""
+        if not self.spec.plan.sizes.carries_lags or self.spec.stand_ins:
+            return self
+        return self.changed(gaps=lag_gaps.of_likelihood([b.rows.y for b in self.rows.batches]))
 
     @property
     def first_model(self) -> Any:

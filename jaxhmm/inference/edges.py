@@ -21,10 +21,15 @@ from jaxhmm.core.engine import Belief, Engine, Length
 from jaxhmm.inputs.series import Rows
 
 
-def log_likelihood(engine: Engine, belief: Belief, rows: Rows, length: Length) -> Array:
-    """`engine.log_likelihood`, summed, with the limit of its derivative at each edge."""
+def log_likelihood(
+    engine: Engine, belief: Belief, rows: Rows, length: Length, matrices: bool = False
+) -> Array:
+    """`engine.log_likelihood`, summed, with the limit of its derivative at each edge.
+
+    The edges of a chain that is `by_matrix` count only with `matrices`.
+    """
     leaves, structure = jax.tree.flatten(engine)
-    inner = _moved_inside(engine)
+    inner = _moved_inside(engine, matrices)
     places = [place for place, leaf in enumerate(leaves) if id(leaf) in inner]
     if not places:
         return engine.log_likelihood(belief, rows, length)
@@ -54,19 +59,19 @@ def _summed(engine: Engine, belief: Belief, rows: Rows, length: Length) -> Float
     return jnp.sum(jnp.where(jnp.arange(len(terms)) < length, terms, 0)) if terms.ndim else terms
 
 
-def _moved_inside(engine: Engine) -> dict[int, Array]:
+def _moved_inside(engine: Engine, matrices: bool) -> dict[int, Array]:
     """Each array of probabilities, by its `id`, with its edges moved as little as can be."""
     found = {}
     for block, field, value in validity.constrained(engine):
         constraint = field.metadata["constraint"]
-        # The smoother already gives the derivatives at a transition matrix's zeros.
-        if not constraint.is_probability or getattr(block, "by_matrix", False):
+        by_matrix = getattr(block, "by_matrix", False)
+        if not constraint.is_probability or (by_matrix and not matrices):
             continue
         limits = np.finfo(value.dtype)
         moved = jnp.where(value == 0, limits.tiny**0.5, value)
         if not isinstance(constraint, Simplex):
             moved = jnp.minimum(moved, 1 - limits.epsneg)
-        elif field.name == "transition":  # of a chain with durations, whose diagonal must be 0
+        elif field.name == "transition" and not by_matrix:  # with durations, its diagonal must be 0
             moved = jnp.where(np.eye(len(value), dtype=bool), value, moved)
         found[id(value)] = moved
     return found

@@ -17,7 +17,6 @@ class Conditioning(NamedTuple):
     shift: Float[Array, " size"]  # of its mean
     root: Float[Array, "size sources"]  # of its covariance
     distance: Float[Array, ""]  # of the known entries from their mean, squared
-    log_scale: Float[Array, ""]  # half the log determinant of their covariance
 
     @classmethod
     def of(cls, root: Array, errors: Array, known: Bool[Array, " channels"]) -> "Conditioning":
@@ -34,15 +33,10 @@ class Conditioning(NamedTuple):
             score = jnp.where(known[channel], errors[channel] - last.shift[channel], 0) / scale
             loadings = matmul(last.root, own / scale)
             shift, root = last.shift + loadings * score, last.root - loadings[:, None] * own / scale
-            return cls(shift, root, last.distance + score**2, last.log_scale + jnp.log(scale)), None
+            return cls(shift, root, last.distance + score**2), None
 
-        zero = jnp.zeros((), root.dtype)
-        start = cls(jnp.zeros_like(root[:, 0]), root, zero, zero)
+        start = cls(jnp.zeros_like(root[:, 0]), root, jnp.zeros((), root.dtype))
         return jax.lax.scan(absorb, start, jnp.arange(len(known)))[0]
-
-    @property
-    def cov(self) -> Float[Array, "... size size"]:
-        return matmul(self.root, self.root.mT)
 
 
 def completed(

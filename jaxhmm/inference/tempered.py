@@ -88,9 +88,8 @@ class TemperedEngine(ExactEngine):
     background: Emission | None
 
     def _simulation(self, belief: ExactBelief | GapBelief, future: Rows) -> Simulation:
-        return ExactEngine(self.future_chain, self.emission, self.mixing)._simulation(
-            belief, future
-        )
+        plain = ExactEngine(self.future_chain, self.emission, self.mixing, gaps=self.gaps)
+        return plain._simulation(belief, future)
 
     def init(self, key: Array | None = None) -> ExactBelief:
         belief = super().init(key)

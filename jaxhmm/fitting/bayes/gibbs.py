@@ -1,5 +1,6 @@
 """Blocked Gibbs sampling: the parameters given a path, and then a whole path given them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxhmm.backend import traces
 from jaxhmm.backend.numerics import matmul, select
 from jaxhmm.chains.conjugate import Hierarchy, PathCounts
+from jaxhmm.emissions.window import Window
+from jaxhmm.fitting.bayes import imputation
 from jaxhmm.fitting.bayes.target import (
     Chains,
     Seed,
@@ -21,6 +24,9 @@ from jaxhmm.fitting.bayes.target import (
     looped,
     recorded,
 )
+from jaxhmm.fitting.hmm import missing_lags
+from jaxhmm.fitting.hmm.problem import window_of
+from jaxhmm.fitting.rows import Padded, by_batch
 from jaxhmm.inference.exact.forward_backward import paths, solve
 from jaxhmm.inference.exact.model import HMM
 from jaxhmm.inputs.series import Rows
@@ -35,12 +41,15 @@ class Sweep(NamedTuple):
     path: Int[Array, " rows"]  # of all series, end to end
     log_likelihood: Float[Array, ""]
     hierarchy: Hierarchy | None = None  # if the number of regimes is unknown
+    values: list[Any] | None = None  # each batch's `y`, with draws in its gaps, if it lacks lags
 
     @classmethod
     def of(cls, target: Target, chains: int, path: Any, hierarchy: Any = None) -> "Sweep":
         """So many chains at the target's own model."""
         path = np.broadcast_to(np.asarray(path, np.int32), target.length)
         one = cls(target.constants.anchor, path, target.sample.n_rows, hierarchy)
+        if target.spec.gaps != "none":
+            one = one._replace(values=list(map(imputation.interpolated, target.sample.batches)))
         return jax.tree.map(lambda array: np.stack([np.asarray(array)] * chains), one)
 
 
@@ -81,14 +90,18 @@ class Gibbs:
         pairs = jnp.zeros(regimes**2, self.window.y.dtype).at[cells].add(1, mode="drop")
         return PathCounts(pairs.reshape(regimes, regimes), self.members(path)[:, self.begins].T)
 
-    def _path(self, key: PRNGKeyArray, model: HMM) -> tuple[Array, Array]:
+    def _path(
+        self, key: PRNGKeyArray, model: HMM, batches: tuple[Padded, ...], window: Window
+    ) -> tuple[Array, Array]:
         """By forward filtering and backward sampling; and the log-likelihood."""
         if self.target.n_regimes == 1:
-            return jnp.zeros(self.target.length, jnp.int32), self.problem.expect(model)[0]
-        engine, log_transitions = (
-            model.engine(self.target.spec.hint),
-            model.chain.log_transitions(None),
-        )
+            weights = window.usable[None].astype(window.y.dtype)
+            value = model.emission.estimator().weighted_sum(window, weights)
+            return jnp.zeros(self.target.length, jnp.int32), value
+        engine = model.engine(self.target.spec.hint).for_gaps("none")
+        log_transitions = model.chain.log_transitions(None)
+        if self.target.spec.stand_ins:
+            engine, batches = missing_lags.tabulated(engine, batches, window)
 
         def one(rows: Rows, length: Array, uniforms: Array) -> tuple[Array, Array]:
             problem = engine.problem(engine.init(), rows, length)
@@ -98,15 +111,19 @@ class Gibbs:
             )
             return path, found["total"]
 
-        shapes = [batch.rows.y.shape[:2] for batch in self.batches]
-        uniforms = jax.random.uniform(key, (self.target.length,), jnp.float32)
-        each = jnp.split(uniforms, np.cumsum(np.prod(shapes, 1))[:-1])
-        found = [
-            jax.vmap(one)(batch.rows, batch.lengths, own.reshape(*shape, 1))
-            for batch, own, shape in zip(self.batches, each, shapes, strict=True)
-        ]
+        uniforms = jax.random.uniform(key, (self.target.length, 1), jnp.float32)
+        each = zip(batches, by_batch(uniforms, batches), strict=True)
+        found = [jax.vmap(one)(*batch, own) for batch, own in each]
         path = jnp.concatenate([path.ravel() for path, _ in found])
         return path, sum((value.sum() for _, value in found), jnp.zeros(()))
+
+    def _imputed(self, key: PRNGKeyArray, emission: Any, values: list, path: Array) -> list[Array]:
+        redrawn = jax.vmap(functools.partial(imputation.redrawn, emission))
+        each = enumerate(zip(self.batches, values, by_batch(path, self.batches), strict=True))
+        return [
+            redrawn(jax.random.split(jax.random.fold_in(key, n), len(y)), batch.rows, y, regimes)
+            for n, (batch, y, regimes) in each
+        ]
 
     def step(self, key: PRNGKeyArray, state: Sweep) -> Sweep:
         chain_key, emission_key, path_key = jax.random.split(key, 3)
@@ -117,11 +134,20 @@ class Gibbs:
         else:
             stays, rows = self.target.constants.given.stickiness, self.target.length
             hierarchy, chain = state.hierarchy.drawn(chain_key, model.chain, counts, stays, rows)
-        weights = self.weights(state.path)
-        emission = of_emission.draw(emission_key, self.priors[1], self.window, weights)
+        batches, window = self.batches, self.window
+        if state.values is not None:
+            each = zip(batches, state.values, strict=True)
+            batches = tuple(Padded(rows._replace(y=y), lengths) for (rows, lengths), y in each)
+            window = window_of(batches, model.emission)
+        weights = self.members(jnp.where(window.usable, state.path, NO_REGIME))
+        emission = of_emission.draw(emission_key, self.priors[1], window, weights)
         arrays = self.plan.arrays_of(model.replace(chain=chain, emission=emission))
         arrays = select((state.path >= 0).any(), arrays, state.arrays)
-        return Sweep(arrays, *self._path(path_key, self.plan.model(arrays)), hierarchy)
+        model = self.plan.model(arrays)
+        path, log_likelihood = self._path(path_key, model, batches, window)
+        gap_key = jax.random.fold_in(path_key, 1)
+        values = state.values and self._imputed(gap_key, model.emission, state.values, path)
+        return Sweep(arrays, path, log_likelihood, hierarchy, values)
 
 
 @traces.kept(0, looped)

@@ -60,7 +60,9 @@ def beginning(data: Data, options: FitOptions, max_regimes: int, chains: Chains)
     options = options.with_family_of(data)
     widest = options.changed(n_regimes=min(most, max(labelled, 2)), prior=Prior())
     job = job_of(data, widest, widest.template(data))
-    if most > 1 and is_conjugate(job) and job.repeats.shares.sum(2).max() < WORTH_A_FIT:
+    is_plain = is_conjugate(job) and job.repeats.shares.sum(2).max() < WORTH_A_FIT
+    # The hierarchy takes earlier values for missing lags, which suits only rows that are blank.
+    if most > 1 and is_plain and (job.spec.whole_rows or job.knowing_gaps().spec.gaps == "none"):
         found = _by_hierarchy(data, options, most, labelled, chains)
     else:
         found = _by_criterion(data, options, most, labelled)
@@ -127,7 +129,9 @@ def _by_hierarchy(
     notices, rows = outliers.notices(job.rows, flags, data), job.rows.without(flags)
 
     def target_of(room: int) -> Target:
-        return Target.of(job_with(n_regimes=room, initial="free")._replace(rows=rows))
+        job = job_with(n_regimes=room, initial="free")._replace(rows=rows).knowing_gaps()
+        # The chains' scores can be compared only if they have the same values in the gaps.
+        return Target.of(job._replace(spec=job.spec.problem.approximation(job.spec) or job.spec))
 
     count = counting.count(target_of, most, labelled, chains, options.prior)
     number = int(count.probs.argmax())

@@ -101,6 +101,8 @@ def is_conjugate(job: Job) -> bool:
     if job.spec.problem is not HMMProblem:
         return False
     entries = job.spec.restrictions.entries(model := job.first_model)
+    if job.knowing_gaps().spec.gaps != "none" and not model.emission.traits.linear:
+        return False  # only a plain autoregression's missing values can be drawn
     blocks = (model.chain, CHAIN), (model.emission, EMISSION)
     found = (block.estimator(context_of(entries).part(path)).conjugate() for block, path in blocks)
     return not entries.tied and all(each is not None for each in found)

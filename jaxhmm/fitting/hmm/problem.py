@@ -1,5 +1,7 @@
 """The problem of fitting an HMM: standard units, clustered starts, and EM by Fisher's identity."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from jaxhmm.chains.base import Transitions
 from jaxhmm.core.coordinates import Point
 from jaxhmm.core.paths import prefixed, trainable, with_parameters, within
 from jaxhmm.emissions.window import Window, sum_over_rows
-from jaxhmm.fitting.hmm import collapse, degeneracy, findings, initialise
+from jaxhmm.fitting.hmm import collapse, degeneracy, findings, initialise, missing_lags
 from jaxhmm.fitting.hmm.degeneracy import Usage
 from jaxhmm.fitting.hmm.initialise import Features
 from jaxhmm.fitting.hmm.scaling import scaling_of, some_steps
@@ -38,11 +40,17 @@ class Observations(NamedTuple):
     n_rows: Float[Array, ""]  # usable ones
     n_values: Float[Array, " channels"]  # observed in them
     features: Features | None
+    lacks_lags: Any  # whether any value that counts does; `None` if that is ruled out
 
     @classmethod
-    def of(cls, batches: tuple[Padded, ...], emission: Any, restarts: bool) -> "Observations":
-        windows = jax.vmap(emission.window, (0, None), -2)
-        window = _joined([windows(batch.rows, emission.blank_history()) for batch in batches])
+    def of(cls, batches: tuple[Padded, ...], emission: Any, spec: Specification) -> "Observations":
+        if spec.gaps == "none" and not spec.stand_ins:
+            window, lacks_lags = window_of(batches, emission), None
+        else:
+            own = functools.partial(missing_lags.with_stand_ins, emission, spec.stand_ins)
+            each = [jax.vmap(own, out_axes=(-2, 0))(*batch) for batch in batches]
+            window = _joined([window for window, _ in each])
+            lacks_lags = jnp.concatenate([flags for _, flags in each]).any()
         window = jax.tree.map(xla.laid_out, window)
         transitions = Transitions(None, None)
         if batches[0].rows.covariates is not None:
@@ -54,9 +62,15 @@ class Observations(NamedTuple):
             return jnp.sum(once * part.usable), jnp.sum(once * part.observed, 1)
 
         n_rows, n_values = sum_over_rows(count, window, jnp.ones_like(window.y[:1]))
-        clusters = restarts and emission.n_regimes > 1
+        clusters = spec.restarts and emission.n_regimes > 1
         features = initialise.describe(window, emission.n_regimes) if clusters else None
-        return cls(batches, window, transitions, n_rows, n_values, features)
+        return cls(batches, window, transitions, n_rows, n_values, features, lacks_lags)
+
+
+def window_of(batches: tuple[Padded, ...], emission: Any) -> Window:
+    """Of all series, end to end."""
+    windows = jax.vmap(emission.window, (0, None), -2)
+    return _joined([windows(batch.rows, emission.blank_history()) for batch in batches])
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -132,7 +146,7 @@ class HMMProblem(LikelihoodProblem):
     def sample_of(
         cls, spec: Specification, constants: Constants, batches: tuple[Padded, ...]
     ) -> Observations:
-        return Observations.of(batches, spec.plan.model(constants.anchor).emission, spec.restarts)
+        return Observations.of(batches, spec.plan.model(constants.anchor).emission, spec)
 
     @classmethod
     def budget(cls, spec: Specification, rows: int, n_starts: int | None) -> Budget:
@@ -155,6 +169,16 @@ class HMMProblem(LikelihoodProblem):
             # The baseline has all regimes alike, so it is the fit of one regime.
             baseline=spec.sort_by is not None and regimes > 1,
         )
+
+    @classmethod
+    def approximation(cls, spec: Specification) -> Specification | None:
+        if spec.gaps == "none":
+            return None
+        return dataclasses.replace(spec, gaps="none", stand_ins=True)
+
+    @property
+    def differs_from_approximation(self) -> Any:
+        return self.sample.lacks_lags
 
     @classmethod
     def is_smooth(cls, model: Any) -> bool:
@@ -202,6 +226,9 @@ class HMMProblem(LikelihoodProblem):
 
     def expect(self, model: Any) -> Expectations:
         """The E-step."""
+        return self._without_gaps(model) if self.spec.gaps == "none" else self._through_gaps(model)
+
+    def _without_gaps(self, model: Any) -> Expectations:
         batches, window, (covariates, _), *_ = self.sample
         if self.regimes == 1:
             weights = window.usable[None].astype(window.y.dtype)
@@ -209,14 +236,23 @@ class HMMProblem(LikelihoodProblem):
             first = jnp.zeros((sum(len(batch.lengths) for batch in batches), 1))
             value = model.emission.estimator().weighted_sum(window, weights)
             return Expectations(value, weights, pairs, first)
-        engine: Any = self.spec.engine(model)
+        engine: Any = self.spec.engine(model).for_gaps("none")
+        if self.spec.stand_ins:
+            engine, batches = missing_lags.tabulated(engine, batches, window)
 
         def one(rows: Any, length: Int[Array, ""]) -> dict[str, Array]:
             return scoring.expectations(
                 engine.request(), engine.problem(engine.init(), rows, length)
             )
 
-        found = [jax.vmap(one)(*batch) for batch in batches]
+        return self._gathered(model, [jax.vmap(one)(*batch) for batch in batches])
+
+    def _through_gaps(self, model: Any) -> Expectations:
+        one = functools.partial(missing_lags.expectations, self.spec.engine(model))
+        return self._gathered(model, [jax.vmap(one)(*batch) for batch in self.sample.batches])
+
+    def _gathered(self, model: Any, found: list[dict[str, Array]]) -> Expectations:
+        covariates = self.sample.transitions.covariates
         weights = jnp.concatenate([a["weights"].reshape(-1, a["weights"].shape[-1]) for a in found])
         states = model.chain.graph().states
         if covariates is None:
@@ -238,7 +274,7 @@ class HMMProblem(LikelihoodProblem):
 
     def _started(self, model: Any, weights: Array, start: Start) -> tuple[Any, Array]:
         """A model to take a first M-step from, and the weights for that step."""
-        batches, window, _, _, _, features = self.sample
+        (batches, window, *_), features = self.sample, self.sample.features
         usable, draws, old = window.usable, start.draws, self.by_regime(weights)
         new = jnp.ones_like(old)
         if features is not None:
@@ -267,19 +303,15 @@ class HMMProblem(LikelihoodProblem):
     def evaluate(self, point: Point, start: Start | None = None) -> Evaluation:
         coordinates, window, transitions = self.coordinates, *self.sample[1:3]
         model, due = coordinates.build(point), False if start is None else start.due
-        log_likelihood, weights, pairs, first = self.expect(model)
+        (log_likelihood, weights, pairs, first), slope = self._expected_at(point, model)
         weights = jnp.where(window.usable, weights, 0)
         if start is not None and self.restarts:
             model, weights = self._restarted(model, weights, start)
         chain = model.chain.estimator(self.of_chain)
         emission, value = model.emission.estimator(self.of_emission), log_likelihood
         if self.spec.penalised:
-            value += emission.log_prior(window) + chain.log_prior(transitions)
-            if getattr(model.chain, "initial", None) is not None:
-                possible = self._log_initial(model.chain) > -jnp.inf
-                imaginary = self.of_chain.strength * possible / possible[0].sum() / len(first)
-                first += imaginary
-                value += self._first_term(model.chain, imaginary + 0 * first)
+            value += self._log_prior_of(model, first)
+            first += self._imaginary_firsts(model.chain, first)
         of_chain = chain.statistics(transitions, pairs)
         of_emission = emission.statistics(window, weights)
         occupancy, begun = self.by_regime(weights.sum(1)), self.by_regime(first.sum(0))
@@ -312,7 +344,44 @@ class HMMProblem(LikelihoodProblem):
         counts = self.by_regime(pairs.sum(2))
         stay = counts.diagonal() / (counts.sum(1) + 1e-9)
         usage = Usage(log_likelihood, occupancy, stay, self._n_values(weights, occupancy))
-        return Evaluation(value, jax.grad(expected)(point), precondition, maximise, usage)
+        gradient = slope if self.spec.gaps == "some" else jax.grad(expected)(point)
+        if self.spec.gaps == "unknown":
+            gradient = jnp.where(self.sample.lacks_lags, slope, gradient)
+        return Evaluation(value, gradient, precondition, maximise, usage)
+
+    def _expected_at(self, point: Point, model: Any) -> tuple[Expectations, Any]:
+        """Also the gradient, where Kim's approximation keeps Fisher's identity from giving it."""
+        if self.spec.gaps == "none":
+            return self.expect(model), None
+
+        def value(point: Point) -> tuple[Array, Expectations]:
+            found = self.expect(model := self.coordinates.build(point))
+            prior = self._log_prior_of(model, found.first) if self.spec.penalised else 0
+            return found.log_likelihood + prior, found
+
+        def through_gaps() -> tuple[Expectations, Point]:
+            return jax.grad(value, has_aux=True)(point)[::-1]
+
+        def complete() -> tuple[Expectations, Point]:
+            return self._without_gaps(model), jnp.zeros_like(point)
+
+        if self.spec.gaps == "some":
+            return through_gaps()
+        return if_any(self.sample.lacks_lags, through_gaps, complete)
+
+    def _imaginary_firsts(self, chain: Any, like: Array) -> Float[Array, "series states"]:
+        if getattr(chain, "initial", None) is None:
+            return jnp.zeros_like(like)
+        possible = self._log_initial(chain) > -jnp.inf
+        each = self.of_chain.strength * possible / possible[0].sum() / len(like)
+        return jnp.broadcast_to(each, like.shape)
+
+    def _log_prior_of(self, model: Any, first: Array) -> Array:
+        value = model.emission.estimator(self.of_emission).log_prior(self.sample.window)
+        value += model.chain.estimator(self.of_chain).log_prior(self.sample.transitions)
+        if getattr(model.chain, "initial", None) is None:
+            return value
+        return value + self._first_term(model.chain, self._imaginary_firsts(model.chain, first))
 
     def _n_values(self, weights: Array, occupancy: Array) -> Float[Array, "regimes channels"]:
         observed = self.sample.window.observed

@@ -4,6 +4,7 @@ Each takes a first axis of fits. The host calls `advance` again and again, so th
 progress and hear Ctrl-C; under a caller's trace, `whole` does all three.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,6 +41,18 @@ class SampleSearch(NamedTuple):
         return self._replace(search=self.search._replace(best=last.search.best))
 
 
+def stages(spec: Specification) -> tuple[Specification, ...]:
+    """Of each search: on an excerpt, if there is one, and then on all the rows.
+
+    Where the likelihood is dear, those use the problem's approximation. A last one then takes their
+    two best maxima to the likelihood's own.
+    """
+    if not spec.restarts or (approximate := spec.problem.approximation(spec)) is None:
+        return (spec,) * len(spec.lanes)
+    exact = dataclasses.replace(spec, gaps="some", restarts=False, lanes=(min(spec.lanes[-1], 2),))
+    return *(approximate,) * len(spec.lanes), exact
+
+
 def _effort(spec: Specification, *given: Any, passes: int = 1) -> xla.Effort:
     """A small fit is over long before faster code would repay its compilation."""
     batches = jax.tree.leaves(given, lambda node: isinstance(node, Padded))
@@ -69,14 +82,17 @@ def _begin(
     spec: Specification, draws: Array, inputs: FitInputs
 ) -> tuple[Constants, tuple[SampleSearch, ...]]:
     constants, batches = spec.problem.set_up(spec, in_precision(inputs))
-    each, searches = [batches], list[SampleSearch]()
-    if len(spec.lanes) > 1:
-        each.insert(0, (excerpt(batches, spec.plan.sizes.regimes),))
-    for lanes, rows in zip(spec.lanes, each, strict=True):
-        sample = spec.problem.sample_of(spec, constants, rows)
+    searches, draws = list[SampleSearch](), draws.astype(constants.origin.dtype)
+    for number, stage in enumerate(stages(spec)):
+        rows, lanes = batches, stage.lanes[min(number, len(stage.lanes) - 1)]
+        if number < len(spec.lanes) - 1:
+            rows = (excerpt(batches, spec.plan.sizes.regimes),)
+        sample = spec.problem.sample_of(stage, constants, rows)
         pending = jnp.asarray(np.arange(2) < (min(lanes, 2) if searches else inputs.seeded))
-        problem, draws = spec.problem(spec, constants, sample), draws.astype(constants.origin.dtype)
+        problem = spec.problem(stage, constants, sample)
         search = Multistart.of(problem, lanes, spec.max_iter, draws, pending)
+        if number == len(spec.lanes):
+            search = search._replace(done=~problem.differs_from_approximation)
         searches.append(SampleSearch(sample, search))
     return constants, tuple(searches)
 
@@ -96,9 +112,21 @@ def _advance(
 
 
 def _finish(
-    spec: Specification, inputs: FitInputs, constants: Constants, state: SampleSearch
+    spec: Specification, inputs: FitInputs, constants: Constants, states: tuple[SampleSearch, ...]
 ) -> Outcome:
-    return spec.problem(spec, constants, state.sample).outcome(in_precision(inputs), state.search)
+    problem, search = spec.problem(spec, constants, states[-1].sample), states[-1].search
+    if len(states) > len(spec.lanes):
+        search = _with_rivals(search, states[-2].search)
+    return problem.outcome(in_precision(inputs), search)
+
+
+def _with_rivals(exact: Multistart, approximate: Multistart) -> Multistart:
+    """The marked runs and the baseline lie as far below the best as in the approximation."""
+    rise = jnp.nan_to_num(exact.winner.score - approximate.winner.score, posinf=0, neginf=0)
+    details = approximate.baseline.details
+    details = details._replace(log_likelihood=details.log_likelihood + rise)
+    baseline = approximate.baseline._replace(details=details)
+    return exact._replace(marked=approximate.marked + rise, baseline=baseline)
 
 
 @traces.kept(1, _effort)
@@ -118,7 +146,7 @@ def advance(
 
 @traces.kept(1, _effort)
 def finish(spec: Specification, *fits: Any) -> Outcome:
-    """`fits` are their inputs, their constants and their last searches."""
+    """`fits` are their inputs, their constants and their searches."""
     return _each_fit(spec, functools.partial(_finish, spec), fits)
 
 
@@ -127,12 +155,13 @@ def whole(spec: Specification, together: int, draws: Array, *fits: Any) -> Outco
     """`fits` are their inputs, their budgets, and whether each is wanted at all."""
 
     def one(inputs: FitInputs, budgets: tuple[Budget, ...], wanted: Array) -> Outcome:
-        (constants, states), last = _begin(spec, draws, inputs), None
-        for state, budget in zip(states, budgets, strict=True):
-            state = state._replace(search=state.search._replace(done=~wanted)).after(last)
-            last = state._replace(search=_advance(spec, draws, UNBOUNDED, constants, state, budget))
-        assert last is not None
-        return _finish(spec, inputs, constants, last)
+        (constants, states), done = _begin(spec, draws, inputs), list[SampleSearch]()
+        for stage, state, budget in zip(stages(spec), states, budgets, strict=True):
+            search = state.search._replace(done=state.search.done | ~wanted)
+            state = state._replace(search=search).after(done[-1] if done else None)
+            search = _advance(stage, draws, UNBOUNDED, constants, state, budget)
+            done.append(state._replace(search=search))
+        return _finish(spec, inputs, constants, tuple(done))
 
     return _each_fit(spec, one, fits, together)
 

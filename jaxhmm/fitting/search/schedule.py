@@ -40,6 +40,7 @@ LONE_FIT = 512  # numbers, from which a fit of one regime is best run by itself
 
 def solve(job: Job, which: Any = None) -> Outcome:
     """Each fit's outcome. Those of fits that `which` leaves out have no meaning."""
+    job = job.knowing_gaps()
 
     def search(inputs: FitInputs, wanted: Any) -> Outcome:
         spec = sized(job.spec, inputs.batches, job.n_starts)
@@ -74,20 +75,20 @@ def solve(job: Job, which: Any = None) -> Outcome:
 
 def log_likelihoods(job: Job, arrays: list[Any], which: Any = None) -> Any:
     """Of these models on the rows of `job`, for the fits that `which` marks."""
-    spec = job.spec
+    spec = job.knowing_gaps().spec
     # The options of the search would only make each of them compile anew.
     plain = Specification(None, spec.plan, spec.restrictions, 1, spec.states, hint=spec.hint)
-    job = job._replace(arrays=arrays)
+    job, plain = job._replace(arrays=arrays), dataclasses.replace(plain, gaps=spec.gaps)
     return _over_parts(lambda inputs, _: programs.log_likelihoods(plain, inputs), job, which)
 
 
 def instance_of(job: Job) -> Instance:
     """The problem of a job of one fit, on all its rows. The search's own program sets it up."""
     fits, batches = next(job.rows.parts())
-    spec = sized(job.spec, batches, job.n_starts)
+    spec = sized(job.knowing_gaps().spec, batches, job.n_starts)
     constants, states = programs.begin(spec, draws_of(job), job.inputs(fits, batches))
     arrays = jax.tree.map(lambda array: np.asarray(array)[0], (constants, states[-1].sample))
-    return _instance(spec, *jax.device_put(arrays))
+    return _instance(programs.stages(spec)[-1], *jax.device_put(arrays))
 
 
 def _instance(spec: Specification, constants: Constants, sample: Any) -> Instance:
@@ -153,33 +154,34 @@ def _searched(
     meanwhile: Callable[[Instance], None] | None = None,
 ) -> Outcome:
     """With `rounds`, the host looks in after so many; without, it does not wait at all."""
-    fixed = spec, together, draws, np.int32(rounds or UNBOUNDED)
+    fixed, stages = (together, draws, np.int32(rounds or UNBOUNDED)), programs.stages(spec)
 
-    def advanced(constants: Constants, state: SampleSearch, budget: Budget) -> Multistart:
+    def advanced(
+        stage: Specification, constants: Constants, state: SampleSearch, budget: Budget
+    ) -> Multistart:
         while True:
-            search = programs.advance(*fixed, constants, state, budget)
+            search = programs.advance(stage, *fixed, constants, state, budget)
             if rounds is None or (done := np.asarray(search.done)).all():
                 return search
             state = state._replace(search=search)
             if len(done) >= FEWEST_GATHERED and 4 * np.sum(~done) <= len(done):
                 # The slowest few must not keep all the others' lanes running.
                 left = np.resize(np.flatnonzero(~done), len(done) // 4)
-                return _scattered(
-                    search, left, advanced(*_gathered((constants, state, budget), left))
-                )
+                few = advanced(stage, *_gathered((constants, state, budget), left))
+                return _scattered(search, left, few)
 
     if shapes := programs.begin.prepare(spec, draws, inputs):  # each compiles as the next is traced
-        for state, budget in zip(shapes[1], budgets, strict=True):
-            programs.advance.prepare(*fixed, shapes[0], state, budget)
-        programs.finish.prepare(spec, inputs, shapes[0], shapes[1][-1])
+        for stage, state, budget in zip(stages, shapes[1], budgets, strict=True):
+            programs.advance.prepare(stage, *fixed, shapes[0], state, budget)
+        programs.finish.prepare(spec, inputs, shapes[0], shapes[1])
         if meanwhile is not None:
             one = jax.tree.map(_without_fits, (shapes[0], shapes[1][-1].sample))
-            meanwhile(_instance(spec, *one))
-    (constants, states), last = programs.begin(spec, draws, inputs), None
-    for state, budget in zip(states, budgets, strict=True):
-        state = state.after(last)
-        last = state._replace(search=advanced(constants, state, budget))
-    return programs.finish(spec, inputs, constants, last)
+            meanwhile(_instance(stages[-1], *one))
+    (constants, states), done = programs.begin(spec, draws, inputs), list[SampleSearch]()
+    for stage, state, budget in zip(stages, states, budgets, strict=True):
+        state = state.after(done[-1] if done else None)
+        done.append(state._replace(search=advanced(stage, constants, state, budget)))
+    return programs.finish(spec, inputs, constants, tuple(done))
 
 
 def _without_fits(like: Any) -> jax.ShapeDtypeStruct:
@@ -244,6 +246,7 @@ def _budgets(job: Job, spec: Specification, batches: tuple[Padded, ...], count: 
         # What the excerpt lacks, such as a rare episode, is sought among all the rows.
         last = Budget(least=UNBOUNDED, patience=4, most=4 * regimes, baseline=budgets[0].baseline)
         budgets = [budgets[0]._replace(baseline=False), last]
+    budgets += [Budget()] * (len(programs.stages(spec)) - len(budgets))
 
     def for_all(value: int) -> np.ndarray:
         return np.full(count, value, bool if isinstance(value, bool) else np.int32)

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.backend import linalg
-from jaxhmm.backend.numerics import matmul, safe_log, total
+from jaxhmm.backend.numerics import matmul
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.linear.emission import is_linear
 from jaxhmm.emissions.linear.form import Linear
 from jaxhmm.emissions.recursive.base import variance_form
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, over_rows, rows_at
+from jaxhmm.inference.exact.gaps.ahead import LagMixture
 from jaxhmm.inference.exact.joint import Joint
-from jaxhmm.inference.partial_rows import Conditioning
 from jaxhmm.inputs.series import Rows
 
 
@@ -62,14 +61,6 @@ def responses(
     return jax.vmap(one)(jnp.eye(regimes), impact)
 
 
-class _Given(NamedTuple):
-    """The stacked lags after a row, given each of its hidden states."""
-
-    probs: Float[Array, " states"]
-    mean: Float[Array, "states size"]
-    cov: Float[Array, "states size size"]
-
-
 class LinearForecast(NamedTuple):
     form: Linear
     chain: ChainAhead
@@ -81,66 +72,26 @@ class LinearForecast(NamedTuple):
         scale = noise._replace(dof=None).covariance()
         return each(jnp.where(heavy[:, None, None], scale, cov)), each(heavy)
 
-    def _updated(
-        self, state: Array, mean: Array, cov: Array, noise: Array, row: Rows
-    ) -> tuple[Array, Conditioning]:
-        """One step of the Kalman filter, on the values that `row` has. `noise` holds roots."""
-        each, channels = self.chain.graph.to_states, len(row.y)
-        shift, slopes = (each(part)[state] for part in companion(self.form, exog_of(row)))
-        mean, carried = shift + matmul(slopes, mean), matmul(slopes, linalg.singular_root(cov))
-        fresh = jnp.pad(noise[state], ((0, len(mean) - channels), (0, 0)))
-        root = jnp.concatenate([carried, fresh], 1)
-        given = Conditioning.of(root, row.y - mean[:channels], ~jnp.isnan(row.y))
-        return mean + given.shift, given
-
-    def _through(self, probs: Array, lags: Array, gap: Rows) -> _Given:
-        """By Kim's (1994) filter, which is exact for one regime, or for a gap of two rows.
-
-        `probs` have taken in the first row already. Student t noise is exact in that row only.
-        """
-        graph, noise, first = self.chain.graph, self.form.noise, rows_at(gap, 0)
-        scale = later = graph.to_states(noise.factor())
-        update = jax.vmap(self._updated, (0, None, None, None, None))
-        mean, given = update(
-            jnp.arange(graph.states), lags, jnp.zeros(lags.shape * 2), scale, first
-        )
-        cov = given.cov
-        if noise.dof is not None:
-            dof = graph.to_states(noise.dof)
-            left = dof + jnp.sum(~jnp.isnan(first.y)) - 2
-            cov *= jnp.where(left > 0, (dof + given.distance) / left, 1)[:, None, None]
-            later *= jnp.sqrt(dof / jnp.where(dof > 2, dof - 2, dof))[:, None, None]
-
-        def step(last: _Given, row: Rows) -> tuple[_Given, None]:
-            pairs = jax.vmap(update, (0, 0, 0, None, None))
-            mean, given = pairs(graph.successors(), *last[1:], later, row)
-            logs = safe_log(last.probs[:, None] * self.chain.transitions(row))
-            weights = jax.nn.softmax(logs - given.distance / 2 - given.log_scale, None)
-            probs = graph.merge(weights, total, 0.0)
-            shares = (weights / jnp.where(weights > 0, graph.spread(probs), 1))[..., None]
-            merged = graph.merge(shares * mean, total, 0.0)
-            offset = mean - graph.spread(merged)
-            cov = given.cov + offset[..., None] * offset[..., None, :]
-            return _Given(probs, merged, graph.merge(shares[..., None] * cov, total, 0.0)), None
-
-        return jax.lax.scan(step, _Given(probs, mean, cov), rows_at(gap, slice(1, None)))[0]
+    def _from_mixture(self, lags: LagMixture, first: Rows) -> Joint:
+        [(_, (mean, root))], probs = lags.parts, lags.pairs.sum(1)
+        centre = mean[0] + matmul(probs, mean - mean[0])
+        offset = mean - centre
+        second = matmul(root, root.mT) + offset[..., None] * offset[:, None]
+        joint = Joint(centre, probs[:, None] * offset, probs[:, None, None] * second)
+        return joint.pushed(self.chain, first)
 
     def moments(
-        self, probs: Array, history: Array, rows: Rows, gap: int, summed: bool
+        self, probs: Array, history: Array, rows: Rows, lags: LagMixture | None, summed: bool
     ) -> tuple[Array, Array, Array]:
-        """State probabilities, means and variances of the `rows` after the first `gap`."""
-        chain, channels, future = self.chain, history.shape[1], rows_at(rows, slice(gap, None))
-        lags = history.ravel() if len(history) else jnp.zeros(channels)
-        joint = Joint.known(lags, chain.graph.states)
-        (noise, heavy), unbounded = self._noise(), jnp.zeros((), bool)
-        if gap:
-            probs, mean, cov = self._through(probs, lags, rows_at(rows, slice(gap)))
-            centre, unbounded = matmul(probs, mean), jnp.any((probs > 0) & heavy)
-            offset = mean - centre
-            second = probs[:, None, None] * (cov + offset[..., None] * offset[:, None])
-            joint = Joint(centre, probs[:, None] * offset, second).pushed(chain, rows_at(future, 0))
-            probs = chain.push(probs, rows_at(future, 0))
-        by_row = chain.state_probs(probs, future)
+        """State probabilities, means and variances of `rows`."""
+        chain, channels, (noise, heavy) = self.chain, history.shape[1], self._noise()
+        by_row, unbounded = chain.state_probs(probs, rows), jnp.zeros((), bool)
+        if lags is None:
+            known = history.ravel() if len(history) else jnp.zeros(channels)
+            joint = Joint.known(known, chain.graph.states)
+        else:
+            joint = self._from_mixture(lags, rows_at(rows, 0))
+            unbounded = lags.is_uncertain & jnp.any((lags.pairs.sum(1) > 0) & heavy)
 
         def step(joint: Joint, row: Rows, following: Rows, number: Array) -> tuple:
             shift, slopes = map(chain.graph.to_states, companion(self.form, exog_of(row)))
@@ -148,7 +99,7 @@ class LinearForecast(NamedTuple):
             joint = joint.after(probs, shift, slopes, probs[:, None, None] * noise)
             return joint.pushed(chain, following), joint.moments(channels, summed)
 
-        mean, variance = over_rows(step, joint.with_sum(channels) if summed else joint, future)[1]
+        mean, variance = over_rows(step, joint.with_sum(channels) if summed else joint, rows)[1]
         unbounded |= jnp.any((by_row > 0) & heavy, 1)
         unbounded = jnp.cumsum(unbounded) > 0 if len(history) else unbounded
         return by_row, mean, jnp.where(unbounded[:, None], jnp.inf, variance)

@@ -1,16 +1,26 @@
 """The exact engine: a chain and an emission, filtered by summing over their hidden states."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.backend.numerics import float_dtype, gated, larger, matmul, safe_log, total, zero_where
-from jaxhmm.chains.base import Chain
+from jaxhmm.backend.numerics import (
+    float_dtype,
+    gated,
+    if_any,
+    larger,
+    matmul,
+    safe_log,
+    total,
+    zero_where,
+)
+from jaxhmm.chains.base import Chain, transitions_into
 from jaxhmm.chains.graphs import Graph, Paths
 from jaxhmm.core.distributions import Ask
 from jaxhmm.core.engine import FORECAST_PATHS, Engine, Estimate, Length
@@ -23,10 +33,15 @@ from jaxhmm.inference import edges, predictive, rounding
 from jaxhmm.inference.exact import gradient, moments
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, rows_at
 from jaxhmm.inference.exact.forward_backward import outputs, solve
-from jaxhmm.inference.exact.forward_backward.evidence import Trellis, log_transitions_of
+from jaxhmm.inference.exact.forward_backward.evidence import Trellis, labelled, log_transitions_of
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring, ScaledSemiring
 from jaxhmm.inference.exact.forward_backward.solve import Mixing, Request
+from jaxhmm.inference.exact.gaps import filtering, smoothing
+from jaxhmm.inference.exact.gaps.ahead import LagMixture, PairPredictions
+from jaxhmm.inference.exact.gaps.filtering import Filtering, GapFilter, UnknownLags
+from jaxhmm.inference.exact.gaps.parts import Scoring, linear_parts
 from jaxhmm.inference.exact.simulation import DrawInputs, Simulation
+from jaxhmm.inputs.lag_gaps import Gaps
 from jaxhmm.inputs.series import Rows
 
 
@@ -35,12 +50,22 @@ class ExactBelief(Block):
     started: Bool[Array, ""]
     history: Float[Array, "order channels"]  # the last rows, newest first
     recursion: Array | None = None  # a recursive emission's state, for the next row
+    unknown: UnknownLags | None = None  # if the emission has an autoregression
+
+    @property
+    def in_gap(self) -> Any:
+        """For `lag_gaps`. A belief that an earlier release saved has none yet."""
+        return self.unknown is not None and self.unknown.in_gap
 
 
 class ExactEngine(Engine):
     chain: Chain
     emission: Emission
     mixing: Mixing = eqx.field(static=True)
+    gaps: Gaps = eqx.field(static=True, default="unknown", kw_only=True)
+
+    def for_gaps(self, gaps: Gaps) -> Self:
+        return self if gaps == self.gaps else dataclasses.replace(self, gaps=gaps)
 
     @property
     def graph(self) -> Graph:
@@ -56,8 +81,11 @@ class ExactEngine(Engine):
         covariates = None if row.covariates is None else row.covariates[:, None]
         return log_transitions_of(self.chain, LogSemiring(self.graph), covariates)
 
+    def log_transitions_into(self, rows: Rows, started: Array) -> Float[Array, "#rows states _"]:
+        logs = self.graph.to_states(transitions_into(self.chain, rows, started))
+        return jnp.moveaxis(logs, -1, 0)
+
     def _log_initial(self, covariates: Array | None) -> Float[Array, " states"]:
-        # The regimes before row 0 can be any: the rows that depend on them carry no evidence.
         logs = self.chain.log_initial(covariates)
         return self.graph.entered(logs) if self.emission.memory else logs
 
@@ -70,10 +98,13 @@ class ExactEngine(Engine):
             own = self if row.covariates is None else gated(belief.started, self)
             logs = LogSemiring(self.graph)
             moved = logs.push(belief.log_probs[:, None], own.log_transitions(row))[:, 0]
-        first = belief.log_probs
-        if row.covariates is not None:
-            first = gated(~belief.started, self)._log_initial(row.covariates)
-        return jnp.where(belief.started, moved, first)
+        return jnp.where(belief.started, moved, self.log_first(belief, row.covariates))
+
+    def log_first(self, belief: ExactBelief, covariates: Array | None) -> Float[Array, " states"]:
+        """The distribution of row 0's hidden state, unless `belief` has started."""
+        if covariates is None:
+            return belief.log_probs
+        return gated(~belief.started, self)._log_initial(covariates)
 
     def problem(self, belief: ExactBelief, rows: Rows, length: Length) -> Trellis:
         """In it, a recursive emission has become a stateless one with more regressors."""
@@ -110,25 +141,101 @@ class ExactEngine(Engine):
         log_probs = unknown if self.chain.n_covariates else self._log_initial(None)
         emission = self.emission
         state = emission._first_state() if isinstance(emission, RecursiveEmission) else None
-        return ExactBelief(log_probs, jnp.zeros((), bool), emission.blank_history(), state)
+        return self.upgraded(
+            ExactBelief(log_probs, jnp.zeros((), bool), emission.blank_history(), state)
+        )
+
+    def upgraded(self, belief: Any) -> Any:
+        if getattr(belief, "unknown", True) is not None or not linear_parts(self.emission):
+            return belief
+        return belief.replace(unknown=self._known(belief.history))
+
+    def _known(self, history: Array) -> UnknownLags | None:
+        if not linear_parts(self.emission):
+            return None
+        return UnknownLags.after(self.emission, self.graph.states, history)
+
+    def either(
+        self,
+        given: tuple[ExactBelief, Rows, Any],
+        through_gaps: Callable[[], Any],
+        complete: Callable[[], Any],
+    ) -> Any:
+        """The first function if a lag is missing in or after the `given` rows; else the second."""
+        belief, rows, length = given
+        if belief.unknown is None or self.gaps == "none":
+            return complete()
+        if self.gaps == "some":
+            return through_gaps()
+        real = jnp.arange(len(rows.y))[:, None] < length
+        values = jax.lax.stop_gradient(jnp.where(real, rows.y, 0))
+        return if_any(belief.unknown.in_gap | jnp.isnan(values.sum()), through_gaps, complete)
+
+    def through_gaps(
+        self, belief: ExactBelief, rows: Rows, length: Any, *wanted: str
+    ) -> tuple[Filtering, Scoring]:
+        """The `wanted` fields of the filter that carries missing lags, and which values count."""
+        assert belief.unknown is not None
+        scoring = Scoring.of(self.emission, rows, belief.history, belief.unknown.waiting)
+        series = filtering.laid_out(self, belief, rows, length, scoring)
+        return GapFilter(self.graph, wanted).run(series), scoring
+
+    def _after_gaps(
+        self, belief: ExactBelief, rows: Rows, length: Any, *wanted: str
+    ) -> tuple[ExactBelief, Filtering]:
+        found, scoring = self.through_gaps(belief, rows, length, "log_states", "lags", *wanted)
+        in_gap = scoring.in_gap[length]
+        lags = jax.tree.map(lambda array: jnp.where(in_gap, array, 0), found.lags)
+        unknown = UnknownLags(in_gap, scoring.waiting[length], *zip(*lags, strict=True))
+        history = history_after(belief.history, rows.y, length)
+        return ExactBelief(found.log_states[-1], jnp.ones((), bool), history, None, unknown), found
+
+    def to_regimes(self, probs: Float[Array, "rows states"]) -> Float[Array, "rows regimes"]:
+        return self.graph.to_regimes(probs.T, total).T
 
     def step(self, belief: ExactBelief, row: Rows) -> tuple[ExactBelief, Estimate]:
+        return self.step_with_evidence(belief, row)[:2]
+
+    def step_with_evidence(self, belief: ExactBelief, row: Rows) -> tuple[Any, Estimate, Array]:
+        """Also what the row says of each transition into it, beyond the state that it leads to."""
         graph, rows = self.graph, jax.tree.map(lambda array: array[None], row)
-        problem, _, state = self._posed(belief, rows, 1)
-        table = graph.to_states(problem.emission.log_evidence(problem.rows, belief.history)[0][0])
-        table = jnp.where(graph.to_states(row.allowed(graph.regimes)), table, -np.inf)
-        logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
-        log_probs, norm = logs.absorb(problem.log_prior, logs.divide(table, peak))
-        after = ExactBelief(log_probs, jnp.ones((), bool), pushed(belief.history, row.y), state)
-        term = zero_where(outputs.is_blank(table), norm + peak)
-        return after, Estimate(graph.to_regimes(jnp.exp(log_probs), total), term)
+
+        def through_gaps() -> tuple[ExactBelief, Array, Array]:
+            after, found = self._after_gaps(belief, rows, 1, "terms", "evidence")
+            return after, found.terms[0], found.evidence[0]
+
+        def complete() -> tuple[ExactBelief, Array, Array]:
+            problem, _, state = self._posed(belief, rows, 1)
+            table = problem.emission.log_evidence(problem.rows, belief.history)[0][0]
+            table = labelled(graph, table[:, None], rows.labels)[:, 0]
+            logs, peak = LogSemiring(graph), jax.lax.stop_gradient(total(table, larger))
+            log_probs, norm = logs.absorb(problem.log_prior, logs.divide(table, peak))
+            history = pushed(belief.history, row.y)
+            after = ExactBelief(log_probs, jnp.ones((), bool), history, state, self._known(history))
+            nothing = jnp.zeros((graph.states, graph.regimes), norm.dtype)
+            return after, zero_where(outputs.is_blank(table), norm + peak), nothing
+
+        after, term, evidence = self.either((belief, rows, 1), through_gaps, complete)
+        return after, Estimate(graph.to_regimes(jnp.exp(after.log_probs), total), term), evidence
 
     def _run(self, probs: str, belief: ExactBelief, rows: Rows, length: Length) -> tuple:
-        problem, _, state = self._posed(belief, rows, length)
-        found = solve.infer(self.request(probs, "terms", "final"), problem)
-        history = history_after(belief.history, rows.y, length)
-        after = ExactBelief(found["final"], jnp.ones((), bool), history, state)
-        return after, Estimate(found[probs], found["terms"])
+        def through_gaps() -> tuple[ExactBelief, Estimate]:
+            wanted = "terms", *["shares"] * (probs == "smoothed")
+            after, found = self._after_gaps(belief, rows, length, *wanted)
+            each = jnp.exp(found.log_states)
+            if probs == "smoothed":
+                each = smoothing.smoothed(self.graph, found, length)[0]
+            return after, Estimate(self.to_regimes(each), found.terms)
+
+        def complete() -> tuple[ExactBelief, Estimate]:
+            problem, _, state = self._posed(belief, rows, length)
+            found = solve.infer(self.request(probs, "terms", "final"), problem)
+            history = history_after(belief.history, rows.y, length)
+            unknown = self._known(history)
+            after = ExactBelief(found["final"], jnp.ones((), bool), history, state, unknown)
+            return after, Estimate(found[probs], found["terms"])
+
+        return self.either((belief, rows, length), through_gaps, complete)
 
     def filter(self, belief: ExactBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
         return self._run("filtered", belief, rows, length)
@@ -137,11 +244,23 @@ class ExactEngine(Engine):
         return self._run("smoothed", belief, rows, length)
 
     def log_likelihood(self, belief: ExactBelief, rows: Rows, length: Length) -> Array:
-        problem = self.problem(belief, rows, length)._replace(prior=self._plain_prior(belief))
-        return gradient.log_likelihood(problem, request=self.request())
+        def complete() -> Array:
+            problem = self.problem(belief, rows, length)._replace(prior=self._plain_prior(belief))
+            return gradient.log_likelihood(problem, request=self.request())
+
+        def through_gaps() -> Array:
+            return self.through_gaps(belief, rows, length, "terms")[0].terms.sum()
+
+        return self.either((belief, rows, length), through_gaps, complete)
 
     def log_likelihood_to_edges(self, belief: ExactBelief, rows: Rows, length: Length) -> Array:
-        return edges.log_likelihood(self, belief, rows, length)
+        given = belief, rows, length
+        # Without gaps, the smoother gives the derivatives at a transition matrix's zeros.
+        return self.either(
+            given,
+            lambda: edges.log_likelihood(self.for_gaps("some"), *given, self.mixing != "dense"),
+            lambda: edges.log_likelihood(self.for_gaps("none"), *given),
+        )
 
     def _plain_prior(self, belief: ExactBelief) -> Float[Array, " states"] | None:
         """`log_prior` without logs, for a chain whose `initial` may hold zeros."""
@@ -168,25 +287,52 @@ class ExactEngine(Engine):
     def loses_rows(self, belief: ExactBelief, rows: Rows, length: Length) -> Bool[Array, ""]:
         return rounding.loses_rows(self.emission, rows, belief.history, length)
 
-    def log_predicted(self, problem: Trellis) -> tuple[Array, Float[Array, "rows states"]]:
-        """Each row's log density, and its hidden state's distribution, given the rows before."""
-        found = solve.infer(self.request("log_states", "terms"), problem)
-        logs, covariates = LogSemiring(self.graph), problem.rows.covariates
-        into = log_transitions_of(
-            self.chain, logs, None if covariates is None else covariates[1:].T
-        )
-        later = logs.push(found["log_states"][:-1].T, into).T
-        return found["terms"], jnp.concatenate([problem.log_prior[None], later])
+    def each_row(
+        self, belief: ExactBelief, rows: Rows, length: Length, ask: Callable[..., Any] | None
+    ) -> tuple[Estimate, Any]:
+        """Each row given the rows before it: its regimes and its log density, and what is asked.
+
+        `ask(emission, probs, rows, history)` returns arrays of shape (rows, ..., channels).
+        """
+        problem, whole_rows, _ = self._posed(belief, rows, length)
+        graph, into = self.graph, self.log_transitions_into(rows, belief.started)
+
+        def answers(found: dict[str, Array]) -> tuple[Estimate, Any]:
+            moves = jnp.moveaxis(into[len(into) > 1 :], 0, -1)
+            later = LogSemiring(graph).push(found["log_states"][:-1].T, moves).T
+            each = jnp.exp(jnp.concatenate([problem.log_prior[None], later]))
+            estimate = Estimate(probs := self.to_regimes(each), found["terms"])
+            given = each if self.emission.memory else probs, whole_rows, belief.history
+            return estimate, ask and ask(problem.emission, *given)
+
+        def through_gaps() -> tuple[Estimate, Any]:
+            wanted = "log_states", "terms", *["predictions"] * (ask is not None)
+            found, scoring = self.through_gaps(belief, rows, length, *wanted)
+            estimate, exact = answers(found._asdict())
+            if ask is None:
+                return estimate, None
+            pairs = PairPredictions(self.emission)
+            before = jnp.concatenate([belief.log_probs[None], found.log_states[:-1]])
+            flows = jnp.exp(before[..., None] + into)
+            probs, exog = pairs.inputs(graph, flows, found.predictions, rows.exog)
+            near = ask(pairs, probs, rows._replace(exog=exog), pairs.blank_history())
+            lacks_lag = jnp.isnan(Window.of(rows, belief.history).unmasked()[1]).any((0, 1))
+            chosen = lacks_lag[:, None] & (scoring.waiting[:-1] == 0) & pairs.predicted
+
+            def choose(near: Array, exact: Array) -> Array:
+                return jnp.where(jnp.expand_dims(chosen, range(1, near.ndim - 1)), near, exact)
+
+            return estimate, jax.tree.map(choose, near, exact)
+
+        def complete() -> tuple[Estimate, Any]:
+            return answers(solve.infer(self.request("log_states", "terms"), problem))
+
+        return self.either((belief, rows, length), through_gaps, complete)
 
     def one_step(
         self, belief: ExactBelief, rows: Rows, length: Length, key: Array, ask: Ask
     ) -> tuple[Estimate, Any]:
-        problem, rows, _ = self._posed(belief, rows, length)
-        terms, logs = self.log_predicted(problem)
-        probs = self.graph.to_regimes(jnp.exp(logs).T, total).T
-        each = jnp.exp(logs) if self.emission.memory else probs
-        found = predictive.each_row(problem.emission, each, rows, belief.history, key, ask)
-        return Estimate(probs, terms), found
+        return self.each_row(belief, rows, length, partial(predictive.each_row, key=key, ask=ask))
 
     def with_gap(self, belief: ExactBelief, gap: Rows) -> "GapBelief":
         return GapBelief(belief, gap)
@@ -196,13 +342,18 @@ class ExactEngine(Engine):
         if isinstance(belief, GapBelief):
             rows = jax.tree.map(_joined, belief.gap, future)
             belief = belief.before
-        log_first = self.step(belief, rows_at(rows, 0))[0].log_probs
+        log_first = self.for_gaps("none").step(belief, rows_at(rows, 0))[0].log_probs
         chain = ChainAhead(self.graph, self.log_transitions)
         past, gap = DrawInputs(belief.history, belief.recursion), len(rows.y) - len(future.y)
-        return Simulation(self._stateless(belief), chain, log_first, past, rows, gap)
+        lags = None
+        if belief.unknown is not None and self.gaps != "none":
+            into = self.log_transitions_into(rows_at(rows, slice(1)), belief.started)[0]
+            pairs = jnp.exp(belief.log_probs[:, None] + into)
+            lags = LagMixture.of(self.emission, pairs, belief.history, belief.unknown)
+        return Simulation(self._stateless(belief), chain, log_first, past, rows, gap, lags)
 
     def sample(self, key: Array, future: Rows) -> tuple[Array, Array]:
-        return self._simulation(self.init(), future).sample(key, False)
+        return self.for_gaps("none")._simulation(self.init(), future).sample(key, False)
 
     def sample_from(self, belief: ExactBelief, key: Array, future: Rows) -> tuple[Array, Array]:
         return self._simulation(belief, future).sample(key, belief.started)

@@ -1,7 +1,8 @@
 """A smoother for streams: each answer waits for a fixed number of later rows."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -17,6 +18,7 @@ from jaxhmm.core.parameters import Block, check_count, static
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference.exact.engine import ExactBelief, ExactEngine
 from jaxhmm.inference.exact.forward_backward.semirings import LogSemiring
+from jaxhmm.inputs.lag_gaps import Gaps
 from jaxhmm.inputs.series import Rows
 
 
@@ -25,6 +27,12 @@ class LaggedBelief(Block):
     log_filtered: Float[Array, "lag states"]  # filtered, of the rows before, newest first
     covariates: Float[Array, "lag covariates"]  # those of the transitions out of these rows
     waiting: Array  # how many of them are real
+    # With an autoregression: what the rows after them said of those transitions.
+    evidence: Float[Array, "lag states regimes"] | None = None
+
+    @property
+    def in_gap(self) -> Any:
+        return self.now.in_gap
 
 
 class LaggedEngine(Engine):
@@ -35,27 +43,40 @@ class LaggedEngine(Engine):
         now = self.exact.init(key)
         log_filtered = jnp.zeros((self.lag, len(now.log_probs)))
         covariates = jnp.zeros((self.lag, self.exact.chain.n_covariates))
-        return LaggedBelief(now, log_filtered, covariates, jnp.zeros((), jnp.int32))
+        return self.upgraded(LaggedBelief(now, log_filtered, covariates, jnp.zeros((), jnp.int32)))
+
+    def for_gaps(self, gaps: Gaps) -> Self:
+        return dataclasses.replace(self, exact=self.exact.for_gaps(gaps))
+
+    def upgraded(self, belief: Any) -> Any:
+        if not isinstance(belief, LaggedBelief) or belief.evidence is not None:
+            return belief
+        now = self.exact.upgraded(belief.now)
+        shape = *belief.log_filtered.shape, self.exact.graph.regimes
+        return belief.replace(now=now, evidence=None if now.unknown is None else jnp.zeros(shape))
 
     def step(self, belief: LaggedBelief, row: Rows) -> tuple[LaggedBelief, Estimate]:
         logs = LogSemiring(self.exact.graph)
-        now, estimate = self.exact.step(belief.now, row)
+        now, estimate, said = self.exact.step_with_evidence(belief.now, row)
+        evidence = None if belief.evidence is None else pushed(belief.evidence, said)
         given = jnp.zeros(0) if row.covariates is None else row.covariates
         log_filtered = pushed(belief.log_filtered, belief.now.log_probs)
         covariates = pushed(belief.covariates, given)
         waiting = jnp.minimum(belief.waiting + belief.now.started, self.lag)
 
-        def look_back(later: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        def look_back(later: Array, item: tuple) -> tuple[Array, None]:
             transitions = self.exact.log_transitions(
                 row._replace(covariates=item[1] if given.size else None)
             )
+            transitions += 0 if item[3] is None else item[3][..., None]
             earlier = logs.look_back(later, item[0][:, None], transitions, False)
             return jnp.where(item[2], earlier, later), None
 
-        items = (log_filtered, covariates, jnp.arange(self.lag) < waiting)
+        items = (log_filtered, covariates, jnp.arange(self.lag) < waiting, evidence)
         smoothed = jax.lax.scan(look_back, now.log_probs[:, None], items)[0][:, 0]
         probs = logs.graph.to_regimes(jnp.exp(smoothed), total)
-        return LaggedBelief(now, log_filtered, covariates, waiting), estimate._replace(probs=probs)
+        after = LaggedBelief(now, log_filtered, covariates, waiting, evidence)
+        return after, estimate._replace(probs=probs)
 
     def smooth(self, belief: LaggedBelief, rows: Rows, length: Length) -> tuple[Any, Estimate]:
         return None, self.exact.smooth(belief.now, rows, length)[1]

@@ -25,6 +25,7 @@ from jaxhmm.inference.exact.engine import ExactEngine
 from jaxhmm.inference.exact.fixed_lag import FixedLag
 from jaxhmm.inference.exact.forward_backward.semirings import smallest_scaled_transition
 from jaxhmm.inference.exact.forward_backward.solve import Mixing
+from jaxhmm.inference.exact.gaps.parts import linear_parts
 from jaxhmm.inputs.series import Rows, SeriesLike, SeriesList, SideInput
 
 
@@ -78,7 +79,8 @@ class HMM(Generative):
     def sizes(self) -> Sizes:
         chain, emission = self.chain, self.emission
         widths = (emission.n_channels, emission.n_exog, chain.n_covariates)
-        return Sizes(chain.n_regimes, *widths, emission.reads_log_table, emission.order, light=True)
+        sizes = Sizes(chain.n_regimes, *widths, emission.reads_log_table, emission.order)
+        return sizes._replace(light=True, carries_lags=bool(linear_parts(emission)))
 
     def hint(self) -> Mixing:
         if not self.chain.by_matrix or self.emission.memory:

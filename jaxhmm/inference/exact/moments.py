@@ -38,7 +38,7 @@ def moments(ahead: Simulation, key: Array, summed: bool = False) -> Moments | No
     """
     emission, chain, past = ahead.emission, ahead.chain, ahead.past
     if is_linear(emission):
-        given = jnp.exp(ahead.log_first), past.history, ahead.rows, ahead.gap
+        given = jnp.exp(ahead.log_first), past.history, ahead.rows, ahead.lags
         probs, mean, variance = LinearForecast(emission.linear(), chain).moments(*given, summed)
         return chain.by_regime(probs), mean, variance
     if (form := variance_form(emission)) is not None:
@@ -82,7 +82,9 @@ def _part(ahead: Simulation, child: Child) -> Simulation:
     history, rows = ahead.past.history[: child.emission.order, child.channels], ahead.rows
     exog = rows.exog if child.emission.n_exog else None
     rows = rows._replace(y=rows.y[:, child.channels], exog=exog)
-    return ahead._replace(emission=child.emission, past=DrawInputs(history, None), rows=rows)
+    lags = ahead.lags and ahead.lags.within(child.emission.order, child.channels)
+    past, lags = DrawInputs(history, None), lags if lags and lags.parts else None
+    return ahead._replace(emission=child.emission, past=past, rows=rows, lags=lags)
 
 
 def _of_garch(ahead: Simulation, form: VarianceForm, key: Array, summed: bool) -> Moments:
@@ -145,6 +147,6 @@ def _averaged(ahead: Simulation, key: Array) -> tuple[Array, Array]:
 
         means, variances = jax.vmap(one)(states, pasts)
         mean, spread = predictive.as_draws(emission, means).moments()
-        return mean + 0 * ahead.past.history.sum(), spread + Draws(variances).moments()[0]
+        return mean + 0 * pasts.history[0].sum(), spread + Draws(variances).moments()[0]
 
     return ahead.paths(key, FORECAST_PATHS, summarise)

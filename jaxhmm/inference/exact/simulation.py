@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.backend.numerics import matmul
+from jaxhmm.backend.numerics import if_any, matmul, select
 from jaxhmm.core.distributions import Ask, of_running_sums
 from jaxhmm.core.engine import FORECAST_PATHS
 from jaxhmm.emissions.base import Emission, one_row
-from jaxhmm.emissions.linear.emission import is_linear
 from jaxhmm.emissions.recursive.base import StateAsExog, variance_form
 from jaxhmm.emissions.window import pushed
 from jaxhmm.inference import partial_rows, predictive
 from jaxhmm.inference.exact.autoregression import companion, mean_form
 from jaxhmm.inference.exact.chain_ahead import ChainAhead, exog_of, next_rows, over_rows, rows_at
 from jaxhmm.inference.exact.forward_backward.paths import draw_index, follow
+from jaxhmm.inference.exact.gaps.ahead import LagMixture
 from jaxhmm.inputs.series import Rows
 
 
@@ -38,6 +38,7 @@ class Simulation(NamedTuple):
     past: DrawInputs
     rows: Rows
     gap: int = 0
+    lags: LagMixture | None = None  # if `past` may lack some
 
     @property
     def is_memoryless(self) -> bool:
@@ -61,10 +62,27 @@ class Simulation(NamedTuple):
             recursion = self.emission.emission._after(recursion, row._replace(y=y), past.history)  # type: ignore[arg-type]
         return DrawInputs(pushed(past.history, y), recursion)
 
+    def _with_lags(self, key: Array, states: Array) -> tuple[Array, Array]:
+        """The first row's hidden `states` and their lags. If any is missing, both are drawn."""
+        history, lags, graph = self.past.history, self.lags, self.chain.graph
+        known = states, jnp.broadcast_to(history, (len(states), *history.shape))
+        if lags is None:
+            return known
+
+        def drawn() -> tuple[Array, Array]:
+            pair_key, lag_key = jax.random.split(jax.random.fold_in(key, 1))
+            pairs = _stratified(pair_key, lags.pairs.ravel(), len(states))
+            histories = lags.histories(lag_key, graph, pairs // graph.regimes)
+            return select(lags.is_uncertain, (graph.successors().ravel()[pairs], histories), known)
+
+        return if_any(lags.is_uncertain, drawn, lambda: known)
+
     def sample(self, key: Array, started: Any) -> tuple[Int[Array, " rows"], Array]:
         """A series that has not `started` takes its lags from the model."""
         first_key, chain_key, row_key = jax.random.split(key, 3)
         state = draw_index(jnp.exp(self.log_first), jax.random.uniform(first_key))
+        drawn, history = (each[0] for each in self._with_lags(first_key, state[None]))
+        state = jnp.where(started, drawn, state)
         uniforms, graph = jax.random.uniform(chain_key, self.rows.y.shape[:1]), self.chain.graph
 
         def advance(state: Array, item: tuple[Array, Rows]) -> Array:
@@ -81,7 +99,7 @@ class Simulation(NamedTuple):
             y = self._emit(item[0], item[1], past, item[2])
             return self._after(past, y, item[2]), y
 
-        history = jnp.where(started, past.history, self._resting_history(state))
+        history = jnp.where(started, history, self._resting_history(state))
         y = jax.lax.scan(emit, past._replace(history=history), (keys, states, self.rows))[1]
         return states // graph.width, jnp.where(started & jnp.isnan(history).any(), jnp.nan, y)
 
@@ -105,7 +123,9 @@ class Simulation(NamedTuple):
         first_key, key = jax.random.split(key)
         states = _stratified(first_key, jnp.exp(self.log_first), count)
         pasts = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), self.past)
-        unknown = 0 * self.past.history.sum()  # NaN if a lag is
+        states, histories = self._with_lags(first_key, states)
+        pasts = pasts._replace(history=histories)
+        unknown = 0 * histories[0].sum()  # NaN if a lag is
 
         def moved(
             key: Array, states: Array, pasts: DrawInputs, y: Array, row: Rows, to: Rows
@@ -117,7 +137,7 @@ class Simulation(NamedTuple):
             carry: tuple[Array, DrawInputs], row: Rows, following: Rows, number: Array
         ) -> tuple:
             chain_key, row_key, pick_key = jax.random.split(jax.random.fold_in(key, number), 3)
-            if is_linear(self.emission) or variance_form(self.emission) is not None:
+            if variance_form(self.emission) is not None:
                 logs = jax.vmap(self._log_density, (0, 0, None))(*carry, row)
                 picked = _stratified(pick_key, jax.nn.softmax(jnp.where(number, logs, 0)), count)
                 carry = jax.tree.map(lambda array: array[picked], carry)
@@ -165,10 +185,17 @@ class Simulation(NamedTuple):
         """Exact answers for the rows that have them, and `simulated` ones for the rest."""
         if self.gap:
             return simulated()
+        uncertain: Any = self.lags is not None and self.lags.is_uncertain
         if (self.is_memoryless and not summed) or len(self.rows.y) == 1:
-            return self._exactly(key, ask)
-        first = self._exactly(key, ask, 1)
-        return jax.tree.map(lambda rest, own: rest.at[:1].set(own), simulated(), first)
+            exact = self._exactly(key, ask)
+            if self.lags is None:
+                return exact
+            return if_any(uncertain, lambda: select(uncertain, simulated(), exact), lambda: exact)
+
+        def with_first(rest: Array, own: Array) -> Array:
+            return rest.at[:1].set(jnp.where(uncertain, rest[:1], own))
+
+        return jax.tree.map(with_first, simulated(), self._exactly(key, ask, 1))
 
     def simulate(self, key: Array, summarise: Callable[[Array], Any], count: int) -> tuple:
         probs = self.chain.by_regime(self.state_probs())

@@ -19,7 +19,7 @@ from jaxhmm.backend.numerics import (
     safe_log,
     total,
 )
-from jaxhmm.chains.base import Chain
+from jaxhmm.chains.base import Chain, transitions_into
 from jaxhmm.core.distributions import Ask, Asking
 from jaxhmm.core.engine import FORECAST_PATHS, ROW_DRAWS, Engine, Estimate, Length
 from jaxhmm.core.parameters import Block
@@ -97,15 +97,6 @@ class KalmanEngine(Engine):
             return True
         return False
 
-    def _log_transitions(self, rows: Rows, started: Array) -> Float[Array, "states regimes #rows"]:
-        """Into each row. None leads into a series' row 0, so its covariates need not suit one."""
-        if (covariates := rows.covariates) is None:
-            return self.chain.log_transitions(None)
-        first = gated(started, self.chain).log_transitions(covariates[:1].T)
-        if len(covariates) == 1:
-            return first
-        return jnp.concatenate([first, self.chain.log_transitions(covariates[1:].T)], -1)
-
     def _log_first(self, belief: KalmanBelief, rows: Rows) -> Float[Array, " states"]:
         if rows.covariates is None:
             return belief.log_probs
@@ -113,7 +104,7 @@ class KalmanEngine(Engine):
 
     def _series(self, belief: KalmanBelief, rows: Rows, length: Length | int) -> Series:
         graph, (common, by_row) = self.collapsing.graph, self._equations(rows)
-        logs, y, allowed = self._log_transitions(rows, belief.started), rows.y, None
+        logs, y, allowed = transitions_into(self.chain, rows, belief.started), rows.y, None
         fixed: Array | None = logs
         varying = None
         if rows.covariates is not None:
@@ -314,7 +305,7 @@ class KalmanEngine(Engine):
         cov = belief.cov + wide * self._wide_scale(belief.is_flat) * is_drawn
         logs = jnp.where(belief.started, belief.log_probs, self._log_first(belief, future))
         states, latent = ahead.drawn(keys[0], count, jnp.exp(logs), belief.mean, cov)
-        into = jnp.moveaxis(self._log_transitions(future, belief.started), -1, 0)
+        into = jnp.moveaxis(transitions_into(self.chain, future, belief.started), -1, 0)
         into = jnp.broadcast_to(into, (len(future.y), *into.shape[1:]))
         moved = graph.successors()[states, jax.random.categorical(keys[1], into[0][states])]
         rows = Future(graph, *self._equations(future), jnp.roll(into, -1, 0))

@@ -173,9 +173,9 @@ def test_clean_data_with_clear_regimes_get_no_notice():
 
 
 @pytest.mark.slow
-def test_a_channel_whose_values_all_lack_a_lag_is_refused_by_name():
+def test_a_channel_whose_values_all_serve_as_lags_is_refused_by_name():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["cpi", "gdp"])
-    table.loc[table.index % 3 != 2, "gdp"] = np.nan
+    table.loc[table.index != 200, "gdp"] = np.nan
     with pytest.raises(jh.InputError, match="'gdp' has no value whose lags") as caught:
         jh.fit_hmm(table, order=1)
     assert caught.value.column == "gdp"

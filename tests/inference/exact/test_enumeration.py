@@ -16,12 +16,15 @@ GRAPHS = [("markov", "full"), ("covariate", "hamilton"), ("semi_markov", "regres
 
 
 def messy_case(chain, emission):
-    """A series with a missing value, a known label and, if there are any, a missing regressor."""
+    """A series with a missing value, a known label and, if there are any, a missing regressor.
+
+    With lags it is the last row's, since the filter need not be exact after one; see test_gaps.
+    """
     model = make(chain, emission)
     inputs, rng = side_inputs(model, ROWS), np.random.default_rng(1)
     y = rng.normal(1, 1.5, (ROWS, model.n_channels))
     y = {"poisson": np.round(y**2 * 3), "categorical": np.round(y) % 3}.get(emission, y)
-    y[3, 0] = np.nan
+    y[-1 if model.emission.order else 3, 0] = np.nan
     if "exog" in inputs:
         inputs["exog"][6] = np.nan
     return model, y, inputs | {"labels": np.array([-1, -1, -1, -1, 1, -1, -1, -1])}

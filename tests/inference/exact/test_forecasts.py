@@ -31,7 +31,7 @@ def test_one_step_is_the_mixture_of_student_regimes_in_any_units(unit):
     y = pd.Series(unit * np.array([0.3, 8, np.nan, 7, -1, 0.4]), pd.date_range("2020", periods=6))
     found, known = model.one_step(y), [1, 2, 4, 5]
     assert_allclose(found.probs, model.predicted(y), atol=1e-6)
-    assert np.isnan(np.asarray(found.mean)[[0, 3]]).all()
+    assert np.isnan(np.asarray(found.mean)[:, 0]).tolist() == [True] + [False] * 5
     assert found.to_frame(like=y).index.equals(y.index)
     probs, mean = np.asarray(found.probs)[known], intercept + ar * y.shift().values[known, None]
     edges = np.asarray(found.quantiles(LEVELS))[:, known]

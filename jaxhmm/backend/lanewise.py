@@ -14,7 +14,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
-from jaxhmm.backend import xla
+from jaxhmm.backend import platform, xla
+
+VECTOR = 16  # lanes; a loop over any other multiple ends in slow, single steps
 
 
 def call(
@@ -22,13 +24,13 @@ def call(
     given: PyTree,
     identity: str,
     one_kernel: bool,
-    one_by_one: bool = False,
+    panel: int,
 ) -> PyTree:
     """`function(given)`. An array of one lane stands for all, and every result has them all.
 
     `function` closes over no array, and `identity` tells it from others. With `one_kernel`, it
-    and its forward derivative are compiled by `xla.one_kernel`. With `one_by_one`, it is given
-    one lane at a time, and so can skip the work that a lane does not need.
+    and its forward derivative are compiled by `xla.one_kernel`. A CPU gives it at most a `panel`
+    of lanes at a time: as many as fit its cache, or one if it can then skip work.
     """
     leaves, structure = jax.tree.flatten(given)
     shapes, results = jax.tree.flatten(jax.eval_shape(function, given))
@@ -36,7 +38,7 @@ def call(
     def flat(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(function(jax.tree.unflatten(structure, leaves)))
 
-    work = _Work(flat, [(each.shape[:-1], each.dtype) for each in shapes], one_kernel, one_by_one)
+    work = _Work(flat, [(each.shape[:-1], each.dtype) for each in shapes], one_kernel, panel)
     return jax.tree.unflatten(results, _PRIMITIVE.bind(*leaves, work=work, identity=identity))
 
 
@@ -49,24 +51,35 @@ class _Work:
         function: Callable,
         kinds: list,
         one_kernel: bool,
-        one_by_one: bool,
+        panel: int,
         reverse: "_Work | None" = None,
     ) -> None:
         self.function, self.kinds, self.reverse = function, kinds, reverse
-        self.one_kernel, self.one_by_one, self.x64 = one_kernel, one_by_one, jax.enable_x64.value
+        self.one_kernel, self.panel, self.x64 = one_kernel, panel, jax.enable_x64.value
 
     def __call__(self, *arrays: Array) -> list[Array]:
         function = xla.one_kernel(self.function) if self.one_kernel else self.function
+        lanes = _lanes(arrays)
+        count = 1 if platform.is_accelerator() else -(-lanes // self.panel)
+        size = lanes if count == 1 else min(self.panel, -(-lanes // (count * VECTOR)) * VECTOR)
 
-        def on_lane(own: dict[int, Array]) -> list[Array]:
-            given = dict(enumerate(arrays)) | {place: a[..., None] for place, a in own.items()}
-            return [each[..., 0] for each in function(*given.values())]
+        def in_panels(array: Array) -> Array:
+            filled = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -lanes % size)], "edge")
+            return jnp.moveaxis(filled.reshape(*array.shape[:-1], -(-lanes // size), size), -2, 0)
+
+        def on_panel(own: dict[int, Array]) -> list[Array]:
+            given = dict(enumerate(arrays)) | own
+            return [_spread(each, size) for each in function(*given.values())]
+
+        def joined(panels: Array) -> Array:
+            shape = *panels.shape[1:-1], len(panels) * size
+            return jnp.moveaxis(panels, 0, -2).reshape(shape)[..., :lanes]
 
         with jax.enable_x64(self.x64):  # it may be compiled after the caller's scope has ended
-            if self.one_by_one and _lanes(arrays) > 1:
-                own = {n: jnp.moveaxis(a, -1, 0) for n, a in enumerate(arrays) if a.shape[-1] > 1}
-                return [jnp.moveaxis(each, 0, -1) for each in jax.lax.map(on_lane, own)]
-            return [_spread(each, _lanes(arrays)) for each in function(*arrays)]
+            if count == 1:
+                return on_panel({})
+            own = {place: in_panels(a) for place, a in enumerate(arrays) if a.shape[-1] > 1}
+            return list(map(joined, jax.lax.map(on_panel, own)))
 
     def derivative(self, count: int, moving: list[int], kinds: list) -> "_Work":
         """Of the float results, in the `moving` ones of `count` arguments, which have `kinds`."""
@@ -89,8 +102,8 @@ class _Work:
 
         floats = [kind for kind in self.kinds if kind[1].kind == "f"]
         # Across many lanes, the way back has operations that are too large for one kernel.
-        reverse = _Work(backward, kinds, self.one_kernel and self.one_by_one, self.one_by_one)
-        return _Work(forward, floats, self.one_kernel, self.one_by_one, reverse)
+        reverse = _Work(backward, kinds, self.one_kernel and self.panel == 1, self.panel)
+        return _Work(forward, floats, self.one_kernel, self.panel, reverse)
 
 
 def _lanes(arrays: Any) -> int:

@@ -47,6 +47,11 @@ class Sizes(NamedTuple):
     step_numbers: int = 0  # in one row's step, if that is far more than the regimes
     carries_lags: bool = False  # whether its belief stands in for the lags that are missing
 
+    @property
+    def in_lanes(self) -> bool:
+        """Whether a batch is best shared among the cores by whole series."""
+        return self.light or self.step_numbers > 0
+
 
 class Plan:
     """All of a model but its arrays. Made once, since flattening costs more than a short pass."""
@@ -222,7 +227,7 @@ def effort_for(plan: Plan, rows: Rows) -> xla.Effort:
     if sizes.light:
         work = rows.y.size * sizes.regimes * math.prod(plan.batch_shape)
         return xla.effort_for(work, split=rows.y.ndim <= 2, once=once)
-    if sizes.small_steps and rows.y.ndim <= 2:
+    if sizes.small_steps and (rows.y.ndim <= 2 or sizes.in_lanes):
         return xla.effort_for(0, split=False) if once else xla.UNSPLIT
     return xla.WIDE
 

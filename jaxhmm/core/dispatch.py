@@ -139,11 +139,12 @@ def _apply_to_array(
     plan: Plan, arrays: list[Any], task: Task, rows: Rows, state: State | None, key: Any
 ) -> tuple[Posterior, int | None]:
     """The result and, if it is padded, its true length."""
-    if plan.sizes.light and rows.y.ndim == 3 and not plan.batch_shape and state is None:
+    if plan.sizes.in_lanes and rows.y.ndim == 3 and not plan.batch_shape and state is None:
         count, length, _ = rows.y.shape
-        work = count * length * plan.sizes.regimes
+        work = count * length * max(plan.sizes.regimes, plan.sizes.step_numbers)
         fits_twice = work <= MOST_JOINED or task is compiled.likelihood_task
-        most = min(count // SERIES_A_CORE, work // WORK_A_CORE) if fits_twice else 1
+        fewest = SERIES_A_CORE if plan.sizes.light else 1
+        most = min(count // fewest, work // WORK_A_CORE) if fits_twice else 1
 
         def run(rows: Rows, numbers: Any) -> Posterior:
             return compiled.run(plan, task, arrays, None, rows, None, key, numbers)

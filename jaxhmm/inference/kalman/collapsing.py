@@ -19,6 +19,8 @@ from jaxhmm.inference.kalman.lanes import NEW, OLD
 from jaxhmm.systems.base import Assumptions, Equations
 
 Method = Literal["kim", "imm"]
+PANEL = 64  # lanes
+FILLS_VECTORS = 20  # entries of a state, from which it is fastest one lane at a time
 
 
 class Collapsed(NamedTuple):
@@ -83,9 +85,7 @@ class Collapsing:
 
     def step(self, before: Collapsed, row: StepInputs) -> Step:
         graph, (logs, source, equations) = self.graph, self.sources(before, row)
-        channels = gaussians.independent(equations, row.y, self.assumptions.diagonal)
-        state = gaussians.predicted(source, equations)
-        state, evidence, updates = gaussians.updated(state, channels, self.assumptions)
+        state, evidence, updates = gaussians.stepped(source, equations, row.y, self.assumptions)
         if (allowed := row.allowed) is not None:
             allowed = allowed if self.method == "kim" else lanes.by_state(graph, allowed)
             evidence = jnp.where(allowed, evidence, -np.inf)
@@ -122,8 +122,9 @@ class Collapsing:
             return last, *found
 
         # Larger ones take products and sums that are calls.
-        is_small = len(first.state.mean) <= lanes.WRITTEN_OUT and self.graph.states <= UNROLLED
-        return lanewise.call(run, (first, series), repr((self, keep)), is_small)
+        is_small = lanes.is_small(first.state.mean) and self.graph.states <= UNROLLED
+        panel = PANEL if len(first.state.mean) < FILLS_VECTORS else 1
+        return lanewise.call(run, (first, series), repr((self, keep)), is_small, panel)
 
 
 def _reduced(values: Array, combine: Any) -> Array:

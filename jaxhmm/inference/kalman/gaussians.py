@@ -64,9 +64,30 @@ class Update(NamedTuple):
     reduction: Reduction | None
 
 
+def stepped(
+    state: Gaussians, row: Equations, y: Array, assumptions: Assumptions
+) -> tuple[Gaussians, Array, Update]:
+    """The states after a row, its log density under each, and each value's part in that."""
+
+    def step(state: Gaussians, row: Equations, channels: IndependentChannels) -> tuple:
+        return _updated(predicted(state, row), channels, assumptions)
+
+    given = state, row, _independent(row, y, assumptions.diagonal)
+    steps = math.prod(np.broadcast_shapes(*(a.shape[OLD:] for a in jax.tree.leaves(given))))
+    # What is longer is vectorised. But the steps from a wide start depend on each other.
+    if len(state.mean) > max(steps, lanes.WRITTEN_OUT) and state.wide is None:
+        return lanes.matrices_last(step)(*given)
+    return step(*given)
+
+
+def _settled(cov: Array) -> Array:
+    """A large one is better fused into its next use, which saves a pass over it."""
+    return xla.settled(cov) if lanes.is_small(cov) else cov
+
+
 def predicted(state: Gaussians, row: Equations) -> Gaussians:
     # A part that is not symmetric would only grow.
-    moved = xla.settled(product(row.dynamics, (state.cov + transposed(state.cov)) / 2))
+    moved = _settled(product(row.dynamics, (state.cov + transposed(state.cov)) / 2))
     return state._replace(
         mean=row.state_intercept + applied(row.dynamics, state.mean),
         cov=row.state_cov + product(moved, transposed(row.dynamics)),
@@ -74,7 +95,7 @@ def predicted(state: Gaussians, row: Equations) -> Gaussians:
     )
 
 
-def independent(row: Equations, y: Array, is_diagonal: bool) -> IndependentChannels:
+def _independent(row: Equations, y: Array, is_diagonal: bool) -> IndependentChannels:
     """Each channel, less what the noise of those before it says of its own."""
     seen = ~jnp.isnan(y)
     value = jnp.where(seen, y, 0) - jnp.where(seen, row.intercept, 0)
@@ -99,11 +120,10 @@ def independent(row: Equations, y: Array, is_diagonal: bool) -> IndependentChann
     return lanes.in_turn(eliminate, (row.loading, row.cov, value), items)[1]
 
 
-def updated(
+def _updated(
     state: Gaussians, channels: IndependentChannels, assumptions: Assumptions
 ) -> tuple[Gaussians, Array, Update]:
-    """The states given a row, its log density under each, and each value's part in that."""
-    state = xla.settled(state)
+    state = xla.settled(state) if lanes.is_small(state.mean) else state
     variances = None if assumptions.noisy else lanes.diagonal(state.cov)
     absorb, none = partial(_absorb, variances), jnp.zeros((1, 1, 1), state.mean.dtype)
     (state, log_density), updates = lanes.in_turn(absorb, (state, none), channels)
@@ -154,7 +174,7 @@ def _absorb(
         cov += jnp.where(state.is_flat, 0, outer(reduction.leftover, reduction.leftover))
     term = jnp.where(scored, (error**2 * precision + jnp.log(math.tau * whole)) / 2, 0)
     term = term if contradicts is None else jnp.where(contradicts, jnp.inf, term)
-    state = state._replace(mean=state.mean + gain * error, cov=xla.settled(cov))
+    state = state._replace(mean=state.mean + gain * error, cov=_settled(cov))
     return (state, log_density - term), Update(loading, error, precision, gain, reduction)
 
 

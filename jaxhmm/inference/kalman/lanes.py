@@ -19,6 +19,30 @@ from jaxhmm.chains.graphs import Graph
 OLD, NEW = -3, -2
 # Up to this size a product is faster written out, and above it as a call.
 WRITTEN_OUT = 6
+UNROLLED_CHANNELS = 4  # of a longer row, at a time
+
+
+def is_small(array: Array) -> bool:
+    return len(array) <= WRITTEN_OUT
+
+
+def matrices_last(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, computed with the last three axes in front. It must not reduce along them."""
+
+    def over(axis: int, inner: Callable[..., Any]) -> Callable[..., Any]:
+        def to_front(array: Array) -> Array:
+            return array if array.shape[axis] == 1 else array[None].swapaxes(0, axis)
+
+        def mapped(*given: Any) -> Any:
+            axes = jax.tree.map(lambda array: None if array.shape[axis] == 1 else 0, given)
+            if not jax.tree.leaves(axes):
+                return inner(*given)
+            found = jax.vmap(inner, axes)(*jax.tree.map(to_front, given))
+            return jax.tree.map(lambda array: array.swapaxes(0, axis)[0], found)
+
+        return mapped
+
+    return over(-1, over(NEW, over(OLD, function)))
 
 
 def product(left: Array, right: Array) -> Array:
@@ -84,8 +108,12 @@ def in_turn(
 ) -> Any:
     """`lax.scan` over channels. Small work is written out, so each array keeps its least shape."""
     count = len(jax.tree.leaves(items)[0])
-    if max(count, *map(len, jax.tree.leaves(carry))) > WRITTEN_OUT and count > 1:
-        return jax.lax.scan(step, widened(step, carry, items), items, reverse=reverse)
+    small = all(map(is_small, jax.tree.leaves(carry)))
+    if count > (WRITTEN_OUT if small else 1):
+        unroll = UNROLLED_CHANNELS if small else 1
+        return jax.lax.scan(
+            step, widened(step, carry, items), items, reverse=reverse, unroll=unroll
+        )
     found = {}
     for place in range(count)[:: -1 if reverse else 1]:
         carry, found[place] = step(carry, jax.tree.map(lambda a, at=place: a[at], items))

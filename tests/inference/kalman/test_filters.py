@@ -75,10 +75,17 @@ def test_a_diffuse_start_is_statsmodels_exact_one(initial_cov, x64, atol):
         assert (model.filter(y).log_predictive[:4] == 0).all() == (initial_cov is None)
 
 
-@pytest.mark.parametrize("method", ["kim", pytest.param("imm", marks=pytest.mark.slow)])
-def test_each_filter_is_its_transcription(method, float64):
+LARGER = [("imm", 3, 2), ("kim", 8, 2), ("imm", 8, 3), ("kim", 2, 9)]
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "channels"),
+    [("kim", 3, 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in LARGER)],
+)
+def test_each_filter_is_its_transcription(method, size, channels, float64):
     rng = np.random.default_rng(1)
-    arrays, y = random_arrays(rng, 2, 3, 2), with_gaps(rng, rng.normal(size=(40, 2)))
+    arrays = random_arrays(rng, 2, size, channels)
+    y = with_gaps(rng, rng.normal(size=(40, channels)))
     chain = jh.MarkovChain(TRANSITION, INITIAL)
     found = jh.SwitchingKalman(chain, jh.LinearSystem(**arrays), method).filter(y)
     expected = collapsing_filter(arrays, TRANSITION, INITIAL, y, method)
@@ -173,6 +180,17 @@ def test_a_diffuse_start_ends_though_the_dynamics_switch(float64):
     model = jh.SwitchingKalman(CHAIN, jh.LinearSystem(dynamics, np.eye(4), np.eye(1, 4), [[1]]))
     found = model.filter(np.random.default_rng(0).normal(size=12))
     assert_array_equal(found.log_predictive == 0, np.arange(12) < 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "count"), [(2, 131), (20, 3)])
+def test_a_batch_that_goes_in_panels_gives_each_series_and_its_gradient(size, count, float64):
+    rng = np.random.default_rng(0)
+    model = jh.SwitchingKalman(CHAIN, jh.LinearSystem(**random_arrays(rng, 2, size, 1)))
+    y = rng.normal(size=(count, 12, 1))
+    assert_allclose(model.filter(y).probs, [model.filter(own).probs for own in y], atol=1e-12)
+    slope = jax.jit(jax.grad(lambda y: model.log_likelihood(y).sum()))
+    assert_allclose(slope(y), [slope(own) for own in y], atol=1e-10)
 
 
 @pytest.mark.slow

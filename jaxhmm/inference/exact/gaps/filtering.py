@@ -97,9 +97,8 @@ class GapFilter:
         if len(series.rows.table) == 1:
             return self._scan(series)
         given = jax.tree.map(lambda array: jnp.asarray(array)[..., None], series)
-        on_cpu = not platform.is_accelerator()
-        kernel = on_cpu and self._is_small(series)
-        found = lanewise.call(self._each_lane, given, repr(self), kernel, one_by_one=on_cpu)
+        kernel = not platform.is_accelerator() and self._is_small(series)
+        found = lanewise.call(self._each_lane, given, repr(self), kernel, panel=1)
         return jax.tree.map(lambda array: array[..., 0], found)
 
     def _is_small(self, series: GapSeries) -> bool:

@@ -447,8 +447,8 @@ class Model(Block):
             key: The random key of anything that is simulated. Without it, a fixed seed.
 
         Returns:
-            A `Forecast` with T rows, or one for each series of a list. A row that lacks a regressor,
-            or a lag that the model cannot carry, has NaN for all but its `probs`.
+            A `Forecast` with T rows, or one for each series of a list. A row that lacks a
+            regressor, or a lag that the model cannot carry, has NaN for all but its `probs`.
 
         Examples:
             >>> model = jh.HMM(jh.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), jh.Gaussian([0, 4], 1))

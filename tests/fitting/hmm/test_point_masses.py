@@ -1,5 +1,7 @@
 """A point mass that a density could collapse onto: the last value, a zero, or one stray value."""
 
+import itertools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -38,14 +40,21 @@ def test_a_repeat_has_its_own_probability_in_every_verb():
     emission = jh.Autoregression([0.5, -1], [[0.6], [0.2]], [1, 3])
     model = jh.HMM(CHAIN, jh.ZeroInflated(emission, [0.3, 0.1], repeats=True))
     y, zero = np.array([1, 1, 2.5, np.nan, 0.5, 0.5, 0.5, -1]), np.array([0.3, 0.1])
-    prior, terms, means = np.array([2, 1]) / 3, [], []
-    for last, value in zip([np.nan, *y], y, strict=False):
-        mean = np.array([0.5, -1]) + np.array([0.6, 0.2]) * last
-        density = zero if value == last else (1 - zero) * stats.norm.pdf(value, mean, [1, 3])
-        joint = prior * np.nan_to_num(density, nan=1)
+    slope, sd = np.array([0.6, 0.2]), np.array([1, 3])
+    probs, terms, means = np.array([2, 1]) / 3, [0], [np.nan]
+    lag, spread = y[0], 0  # a missing one has a mean and a variance in each regime before
+    for last, value in itertools.pairwise(y):
+        prior, mean = probs[:, None] * np.asarray(CHAIN.transition), [0.5, -1] + slope * lag
+        moved = (1 - zero) * stats.norm.pdf(value, mean, np.sqrt(sd**2 + slope**2 * spread))
+        joint = prior * np.nan_to_num(zero if value == last else moved, nan=1)
+        centre = zero * lag + (1 - zero) * mean
         terms.append(np.log(joint.sum()))
-        means.append(prior @ (zero * last + (1 - zero) * mean))
-        prior = joint / joint.sum() @ np.asarray(CHAIN.transition)
+        means.append(np.nan if np.isnan(last) else np.sum(prior * centre))
+        probs, variance = (
+            joint.sum(0) / joint.sum(),
+            (1 - zero) * (sd**2 + zero * (mean - lag) ** 2),
+        )
+        lag, spread = (centre[:, None], variance[:, None]) if np.isnan(value) else (value, 0)
     assert_allclose(model.filter(y).log_predictive, terms, atol=1e-5)
     assert_allclose(model.one_step(y).mean[:, 0], means, atol=1e-5)
     drawn = np.asarray(model.sample(jax.random.key(0), 20_000)[1])[:, 0]

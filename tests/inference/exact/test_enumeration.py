@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from support.blocks import PAIRS, make, side_inputs
 from support.enumeration import all_paths, marginals
 
@@ -72,7 +72,8 @@ def test_filter_step_predicted_and_fixed_lag_match_sums_over_paths(chain, emissi
 def test_viterbi_is_the_most_probable_path(chain, emission):
     model, y, inputs = messy_case(chain, emission)
     paths, mass = all_paths(model, y, **inputs)
-    assert_array_equal(model.viterbi(y, **inputs), paths[mass.argmax()])
+    found = (paths == np.asarray(model.viterbi(y, **inputs))).all(1)
+    assert_allclose(mass[found], [mass.max()], rtol=1e-12)  # rows with no evidence allow ties
 
 
 @pytest.mark.parametrize(("chain", "emission"), GRAPHS)

@@ -17,9 +17,10 @@ from jaxhmm.fitting.hmm import outliers
 from jaxhmm.fitting.hmm.report import HMMFit
 from jaxhmm.fitting.options import FitOptions
 from jaxhmm.fitting.rows import FitRows
+from jaxhmm.inference.exact.gaps.parts import Scoring, linear_parts
 from jaxhmm.inputs import series
 from jaxhmm.inputs.messages import InputError, Message, Option
-from jaxhmm.inputs.series import Data, SeriesLike, SeriesList, SideInput
+from jaxhmm.inputs.series import Data, Rows, SeriesLike, SeriesList, SideInput
 
 FOLDS = 5
 CRITERIA = {"bic": "lowest BIC", "aic": "lowest AIC", "cv": "best held out"}
@@ -111,12 +112,13 @@ def compare_hmms(
     data = data if data.is_list else _with_parts(data, data.series())
     common = FitOptions(n_regimes=max(counts), order=max(orders), **options)
     common = common.with_family_of(data)
-    data, notices = _without_outliers(data, common.template(data).emission)
+    highest = common.template(data).emission
+    data, notices = _without_outliers(data, highest)
     fits, refused = {}, {}
 
     def fitted(part: Data, regimes: int, lags: int, atoms: bool | None) -> HMMFit:
         own = common.changed(n_regimes=regimes, order=lags)
-        return fit_data(_held_back(part, max(orders) - lags), own, atoms, like=data)
+        return fit_data(_held_back(part, highest, lags), own, atoms, like=data)
 
     # The largest candidate says whether repeated values are atoms, for all of them.
     atoms, needs_lags = None, False
@@ -134,7 +136,7 @@ def compare_hmms(
         raise CannotSupport(refused[min(refused)])
     held_out = {}
     for k, p in sorted(fits) if criterion == "cv" else ():
-        scored = _held_back(data, max(orders) - p)
+        scored = _held_back(data, highest, p)
         held_out[k, p] = _cross_validated(
             functools.partial(fitted, regimes=k, lags=p, atoms=atoms), data, scored
         )
@@ -162,16 +164,24 @@ def _without_outliers(data: Data, emission: Emission) -> tuple[Data, tuple[Messa
     return _with_parts(data, parts), outliers.notices(rows, flags, data)
 
 
-def _held_back(data: Data, rows: int) -> Data:
-    """With `rows` more blank rows at each start and after each gap, as more lags would cost."""
-
-    def blanked(y: np.ndarray) -> np.ndarray:
-        gaps = np.concatenate([[0, 1], 1 + np.cumsum(np.isnan(y).any(1))])
-        places = np.arange(1, len(y) + 1)
-        lost = gaps[places] > gaps[np.maximum(places - rows, 0)]
-        return np.where(lost[:, None], np.nan, y)
-
-    return _with_parts(data, [part._replace(y=blanked(part.y)) for part in data.parts])
+def _held_back(data: Data, highest: Emission, order: int) -> Data:
+    """Without the values that `highest` takes only as lags, and that this `order` would score."""
+    if order == highest.order:
+        return data
+    # A row that lacks both its values and its regressors makes the next series start anew.
+    y = np.concatenate([np.vstack([part.y, np.nan * part.y[:1]]) for part in data.parts])
+    carries = bool(linear_parts(highest))
+    flags = [
+        np.append(np.zeros(len(part.y)) if part.exog is None else part.exog.sum(1), np.nan)
+        for part in data.parts
+    ]
+    exog = np.where(carries, np.concatenate(flags), np.nan)[:, None]
+    first = np.full(highest.n_channels, highest.order, np.int32)
+    waiting = Scoring.of(highest, Rows(y, exog), highest.blank_history(), first).waiting
+    y = np.where(np.asarray(waiting)[:-1] > order, np.nan, y)
+    each = np.split(y, np.cumsum([len(own) for own in flags]))
+    parts = [part._replace(y=own[:-1]) for part, own in zip(data.parts, each, strict=False)]
+    return _with_parts(data, parts)
 
 
 def _cross_validated(fitted: Callable[[Data], HMMFit], data: Data, scored: Data) -> float:

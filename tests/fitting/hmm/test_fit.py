@@ -257,9 +257,25 @@ def test_a_comparison_scores_the_same_rows_and_picks_the_true_order():
     y = two_levels()
     y[60] = np.nan
     comparison = jh.compare_hmms(y, n_regimes=2, order=(0, 1))
-    assert [int(fit.n_rows) for fit in comparison.fits.values()] == [ROWS - 3] * 2
+    assert [int(fit.n_rows) for fit in comparison.fits.values()] == [ROWS - 2] * 2
     assert comparison.best is comparison.fits[2, 0]
     assert "lowest BIC" in comparison.summary().splitlines()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("volatility", [None, "garch"])
+def test_a_comparison_scores_the_same_values_whatever_is_missing(volatility):
+    rng = np.random.default_rng(0)
+    y, exog = rng.normal(size=(2, 120, 1 if volatility else 2)), rng.normal(size=(2, 120))
+    y[0, :30, 0] = y[0, 50] = y[1, [1, 70, 72], -1] = y[1, 90] = exog[1, [20, 90]] = np.nan
+    options = {"exog": list(exog), "volatility": volatility}
+    fits = jh.compare_hmms(list(y), 1, (0, 1, 2), **options).fits
+    assert {int(fit.n_rows) for fit in fits.values()} == {
+        int(jh.fit_hmm(list(y), 1, 2, **options).n_rows)
+    }
+    # They are nested, so a fall would come from a value that only the higher order scored.
+    gains = np.diff([fit.log_likelihood for fit in fits.values()])
+    assert (gains > -0.05).all()
 
 
 def simulated(chain, emission):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxhmm.fitting.hmm.fit import fit_hmm
+from jaxhmm.fitting.prior import Prior
 from jaxhmm.inputs.series import Rows
 from jaxhmm.systems.base import System
 from jaxhmm.systems.structures import (
@@ -18,6 +19,7 @@ from jaxhmm.systems.structures import (
 
 STACKED = 3  # times the fewest rows that could show the whole state
 RIDGE = 1e-6
+STAYS = 0.1  # imaginary ones of each first regime, for each row
 
 
 class FirstModel(NamedTuple):
@@ -164,7 +166,10 @@ def _first_regimes(
     axes = np.linalg.svd(np.concatenate(each), full_matrices=False)[2][:size]
     leading = [y @ axes.T for y in each]
     labels = None if series[0].labels is None else [rows.labels for rows in series]
-    model = fit_hmm(leading, regimes, order, family="gaussian", labels=labels, key=key).model
+    # Lags only approximate the state, and a regime of stray rows would mop up what they miss.
+    prior = Prior(stickiness=STAYS * sum(map(len, each)))
+    options = {"family": "gaussian", "labels": labels, "prior": prior, "key": key}
+    model = fit_hmm(leading, regimes, order, **options).model
     probs = [np.asarray(found.probs, float) for found in model.smooth(leading, labels=labels)]
     transition = np.asarray(model.chain.transition, float) + 1e-3
     return probs, transition / transition.sum(1, keepdims=True)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.backend.tables import aligned
@@ -176,7 +177,7 @@ def _held_back(data: Data, highest: Emission, order: int) -> Data:
         for part in data.parts
     ]
     exog = np.where(carries, np.concatenate(flags), np.nan)[:, None]
-    first = np.full(highest.n_channels, highest.order, np.int32)
+    first = jnp.full(highest.n_channels, highest.order, np.int32)
     waiting = Scoring.of(highest, Rows(y, exog), highest.blank_history(), first).waiting
     y = np.where(np.asarray(waiting)[:-1] > order, np.nan, y)
     each = np.split(y, np.cumsum([len(own) for own in flags]))

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
-from jaxhmm.backend import platform, xla
+from jaxhmm.backend import platform, sharding, xla
 
 VECTOR = 16  # lanes; a loop over any other multiple ends in slow, single steps
 
@@ -115,7 +116,15 @@ def _spread(array: Array, lanes: int) -> Array:
 
 
 def _types(*given: Any, work: _Work, identity: str) -> list:
-    return [jax.core.ShapedArray((*shape, _lanes(given)), dtype) for shape, dtype in work.kinds]
+    """The results' lanes are spread over devices as the arguments' are."""
+    like = max(given, key=lambda each: (each.shape[-1], each.sharding.mesh.size))
+
+    def result(shape: tuple[int, ...], dtype: Any) -> Any:
+        spec = PartitionSpec(*[None] * len(shape), like.sharding.spec[-1])
+        shape, spread = (*shape, like.shape[-1]), like.sharding.update(spec=spec)
+        return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=spread)
+
+    return [result(*kind) for kind in work.kinds]
 
 
 def _batched(arrays: tuple[Array, ...], axes: tuple, **options: Any) -> tuple[list, list]:
@@ -163,7 +172,21 @@ def _backward(slopes: list, *arrays: Any, work: _Work, identity: str) -> list:
 
 
 def _run(*arrays: Array, work: _Work, identity: str) -> list[Array]:
-    return work(*arrays)
+    lanes = _lanes(arrays)
+    if lanes == 1 or sharding.open_mesh(arrays) is None:
+        return work(*arrays)
+    # A caller's `vmap` has made lanes of a batch that is spread over devices.
+    batches = [(lanes,) * (array.shape[-1] > 1) for array in arrays]
+
+    def moved(arrays: Any, source: int, target: int) -> list[Array]:
+        pairs = zip(arrays, batches, strict=True)
+        return [jnp.moveaxis(a, source, target) if batch else a for a, batch in pairs]
+
+    def on_own_lanes(*own: Array) -> list[Array]:
+        return [jnp.moveaxis(each, -1, 0) for each in work(*moved(own, 0, -1))]
+
+    found = sharding.on_each_device(on_own_lanes, moved(arrays, -1, 0), batches)
+    return [jnp.moveaxis(each, 0, -1) for each in found]
 
 
 _PRIMITIVE = Primitive("jaxhmm_lanewise")

@@ -103,7 +103,7 @@ def test_a_sharded_batch_stays_sharded_and_gives_the_same_answers(sharded, axes)
     # Under a caller's own `vmap` the devices share flags; and rows, where JAX refuses `shard_map`.
     refused = axes == "Explicit" and jax.__version_info__ >= (0, 11)
     under_vmap = {"all-reduce", "all-gather"} if refused else {"all-reduce"}
-    for case in ("exact", "kernel", "particle", "plain", "vmap"):
+    for case in ("exact", "kalman", "kernel", "particle", "plain", "vmap"):
         found = sharded[f"{case}-{axes}"]
         # Resampling turns a difference in rounding into one of Monte Carlo size.
         assert found["sharded"] and found["gap"] < (0.15 if case == "particle" else 1e-4), case

@@ -7,6 +7,7 @@ import pytest
 from support import launches
 
 import jaxhmm as jh
+from jaxhmm.inputs import lag_gaps
 
 pytestmark = [launches.needs_compiler, pytest.mark.slow]
 KEY = jax.random.key(0)
@@ -72,7 +73,10 @@ def test_the_count_sees_loops_and_their_bytes():
     assert 51 * 4e5 <= found.written < 60 * 4e5
 
 
-def test_separate_fits_run_together():
+def test_separate_fits_run_together(monkeypatch):
+    # Of complete series. A count takes a `cond`'s dearer branch, which here is for missing lags.
+    monkeypatch.setattr(lag_gaps, "of_likelihood", lambda batches: "none")
+
     def launched(fits):
         y = jax.ShapeDtypeStruct((fits, 700, 1), np.float32)
         return launches.count(lambda y: jh.fit_hmm(y, 2, 1, pool=False).log_likelihood, y).launches

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support.models_exact import markov_autoregression
+from support.models_kalman import kim_with_a_diffuse_level
 from support.models_kernel import kernel_likelihood
 from support.models_particle import switching_gp
 
@@ -36,6 +37,7 @@ CASES = {
     "exact": (markov_autoregression, every_verb),
     "gradient": (markov_autoregression, gradient),
     "vmap": (markov_autoregression, mapped),
+    "kalman": (kim_with_a_diffuse_level, mapped),
     "kernel": (kernel_likelihood, filtered),
     "particle": (switching_gp, filtered),
 }

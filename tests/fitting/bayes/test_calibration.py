@@ -33,7 +33,7 @@ def target_of(y, prior, **options):
 def with_rows(target, y):
     emission = target.spec.plan.model(target.constants.anchor).emission
     batches = (Padded(Rows(y[None]), jnp.array([ROWS])),)
-    return Target(target.spec, target.constants, Observations.of(batches, emission, False))
+    return Target(target.spec, target.constants, Observations.of(batches, emission, target.spec))
 
 
 def path_of(rng, transition):

@@ -9,7 +9,7 @@ import pytest
 # optimised instead, and tests/inference/exact/test_optimised.py always does.
 QUICK = "--xla_backend_optimization_level=0"
 # The older emitters halve that again. The library never asks for them, since they can miscompile a
-# transpose; `.ci/run` repeats the quick tests on a later JAX, which has dropped both flags.
+# transpose; `.ci/run` repeats some tests on a later JAX, which has dropped both flags.
 if version("jaxlib").startswith("0.10."):
     QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK)

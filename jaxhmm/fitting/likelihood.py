@@ -33,6 +33,7 @@ from jaxhmm.inputs.series import Rows
 
 LARGEST_TERM = 50.0  # in nats, of a value that a model fits well, in any likely unit
 SKETCHES = 8
+DAMPING = 0.03  # of the information's diagonal, far from the top
 # A step's numbers times the coordinates. Above it, the rows' scores are taken only now and then.
 CHEAP_SCORES, MOST_SCORES_ONCE = 2000, 1024
 FEWEST_ROWS = 1.5  # of a regime
@@ -176,12 +177,12 @@ class LikelihoodProblem(ModelProblem):
         return Metric(jnp.zeros(shape, self.origin.dtype), jnp.zeros_like(self.origin))
 
     def metric_at(self, point: Point) -> Metric:
-        return self._metric(*self._scored(point, MOST_SCORES_ONCE)[2:])
+        return self._metric(*self._scored(point, MOST_SCORES_ONCE)[1:])
 
     def evaluate(self, point: Point, start: Start | None = None) -> Evaluation:
         if (metric := self.metric or self.blank_metric()) is None:
             likelihood, gradient, information, filtered = self._scored(point, MOST_SCORES)
-            metric = self._metric(information, filtered)
+            metric = self._metric(gradient, information, filtered)
         else:
             terms, pull_back, filtered = jax.vjp(self._filtered, point, has_aux=True)
             likelihood, [gradient] = terms.sum(), pull_back(jnp.ones_like(terms))
@@ -216,12 +217,15 @@ class LikelihoodProblem(ModelProblem):
         sums = jax.vmap(pull_back)(jnp.vstack([jnp.ones_like(terms), signs]))[0]
         return terms.sum(), sums[0], jnp.mean(sums[1:] ** 2, 0), filtered
 
-    def _metric(self, information: Array, filtered: Filtered) -> Metric:
+    def _metric(self, gradient: Point, information: Array, filtered: Filtered) -> Metric:
         diagonal = information.diagonal() if information.ndim == 2 else information
         a_row = self._of_one_row(diagonal, filtered)
-        # Damped, so that no rank or unit breaks the step.
-        added = (1e-9 + 64 * jnp.finfo(a_row.dtype).eps) * diagonal + 1e-2 * a_row
-        added += self.held | (diagonal == 0)
+        # Damped, so that no rank or unit breaks the step. As in Yamashita and Fukushima (2001),
+        # the damping vanishes with the gradient, so it cannot hide a gain that is left.
+        is_fixed = self.held | (diagonal == 0)
+        distance = jnp.sqrt(jnp.mean(jnp.where(is_fixed, 0, gradient**2 / diagonal)))
+        damping = DAMPING * jnp.minimum(distance, 1) + 1e-9 + 64 * jnp.finfo(a_row.dtype).eps
+        added = damping * diagonal + 1e-2 * a_row + is_fixed
         if information.ndim == 1:
             return Metric(jax.lax.rsqrt(information + added), a_row)
         return Metric(linalg.inverse_root(information + jnp.diag(added)), a_row)
